@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,7 +99,10 @@ class Run:
         file = self.path / f"{name}.csv"
         if not file.exists():
             return pd.DataFrame(columns=TABLES[name].split())
-        table = pd.read_csv(file, dtype=dict.fromkeys(_NAMES, str), keep_default_na=False, na_values=[""])
+        with _whole(file):
+            table = pd.read_csv(file, dtype=dict.fromkeys(_NAMES, str), keep_default_na=False, na_values=[""])
+            if missing := [column for column in TABLES[name].split() if column not in table]:
+                raise ValueError(f"it has no column '{missing[0]}'")
         return table.replace(_FORMULA.replace("^", "^'"), r"\1", regex=True)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
@@ -112,7 +116,8 @@ class Run:
     def records(self, name: str) -> pd.DataFrame:
         """`records/<name>.parquet`, or an empty frame without columns if there is none."""
         file = self.path / "records" / f"{name}.parquet"
-        return pd.read_parquet(file) if file.exists() else pd.DataFrame()
+        with _whole(file):
+            return pd.read_parquet(file) if file.exists() else pd.DataFrame()
 
     def write_records(self, name: str, records: pd.DataFrame) -> None:
         with atomic(self.path / "records" / f"{name}.parquet") as partial:
@@ -135,7 +140,16 @@ class Run:
         file = self.path / name
         if not file.is_file():
             return {}
-        try:
+        with _whole(file):
             return dict(json.loads(file.read_text(encoding="utf-8")))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{file} is damaged ({error}). Run the study into a new folder.") from None
+
+
+@contextmanager
+def _whole(file: Path) -> Iterator[None]:
+    """Our writes are atomic, but a copy can break off, and a spreadsheet can save a table in its own way."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"{file} is damaged ({error}). Copy it again, or run the study into a new folder."
+        ) from None

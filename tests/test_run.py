@@ -41,3 +41,19 @@ def test_a_cache_entry_is_made_once_and_again_when_damaged():
     assert cached_file("gguf", "test-entry", make) == entry and len(made) == 1
     entry.write_text("whol3")
     assert cached_file("gguf", "test-entry", make).read_text() == "whole"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "read"),
+    [
+        ("manifest.json", b'{"format_ver', lambda run: run.manifest),
+        ("cost.csv", b"", lambda run: run.table("cost")),
+        ("cost.csv", b"candidate;variant\nq8_0@box;q8_0\n", lambda run: run.table("cost")),
+        ("records/items.parquet", b"PAR1 and no more", lambda run: run.records("items")),
+    ],
+)
+def test_a_file_that_was_cut_short_or_saved_by_a_spreadsheet_is_named(tmp_path, name, content, read):
+    (tmp_path / "records").mkdir()
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name} is damaged"):
+        read(Run(tmp_path))
