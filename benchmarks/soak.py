@@ -1,14 +1,17 @@
 """Whether `evalkit serve` holds the peak load that one replica was tested at.
 
-    python benchmarks/soak.py RUN [--variant NAME] [--seconds 600]
+    python -m benchmarks.soak RUN [--variant NAME] [--seconds 600]
 
-Requests of the tested sizes arrive at random at the tested rate, on loopback, whatever the server does.
+Requests of the tested sizes arrive on loopback, whatever the server does, as one replica's share of the peak
+does under the study's routing. The first tenth of them also goes to the bare engine, before and after, and all
+of them through the cost stage's simulation, which tells the server's latency from the machine's.
 Exits with 1 on any error, or if memory is more than 2% higher in the last tenth than in the second.
 """
 
 import argparse
 import asyncio
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -22,11 +25,16 @@ import numpy as np
 import pandas as pd
 import psutil
 
+from evalkit import cost
+from evalkit.cost.engines import Stream, latencies_ms
 from evalkit.errors import InputError
 from evalkit.run import Run
+from evalkit.runtimes import build, worker
+from evalkit.runtimes.protocols import Request
 from evalkit.serve import KEY_VARIABLE
-from evalkit.serve.choice import choose
+from evalkit.serve.choice import Chosen, choose
 from evalkit.speed.prompts import Prompts
+from evalkit.study import stored_study
 
 PERIODS = 10
 MOST_GROWTH = 0.02
@@ -81,6 +89,19 @@ async def load(
         return pd.DataFrame(await asyncio.gather(*sent), columns=columns)
 
 
+def bare_engine(chosen: Chosen, stream: Stream) -> list[float]:
+    """A worker's task: the latencies with no server around the engine."""
+    model = build.load(chosen.build, chosen.threads[1])
+    model.set_threads(*chosen.threads)
+    engine = model.engine(chosen.engine)
+    prompts = Prompts(lambda text: len(model.tokenize(text)), cached_elsewhere=False)
+    rows = zip(*(column.tolist() for column in stream[:3]), strict=True)
+    requests = [Request(prompts.synthetic(tokens), tokens, out, at_s) for at_s, tokens, out in rows]
+    engine.serve(requests[:1], concurrency=1, send_s=math.inf, limit_s=math.inf)  # to warm up
+    trial = engine.serve(requests, concurrency=None, send_s=math.inf, limit_s=math.inf)
+    return [timing.latency_ms for timing in trial.timings]
+
+
 def summary(rows: pd.DataFrame) -> pd.Series:
     latency_ms = {
         f"latency_ms_p{percent}": rows["latency_ms"].quantile(percent / 100) for percent in (50, 95)
@@ -97,9 +118,19 @@ def soak(run: Run, variant: str | None, seconds: float) -> bool:
     if peak.empty:
         sys.exit(f"{chosen.name} had no peak load test in {run.path}.")
     rate_rps, random = peak["offered_rps"].max(), np.random.default_rng(0)
-    due_s = np.sort(random.uniform(0, seconds, max(round(rate_rps * seconds), 1)))
+    study = stored_study(run)
+    builds = cost.read_builds(study, run)
+    replicas = max(round(cost.read_traffic(study, run, builds).peak_rps / rate_rps), 1)
+    gaps = random.gamma(replicas if study.routing == "round_robin" else 1, size=math.ceil(rate_rps * seconds))
+    due_s = (gaps.cumsum() - gaps) * seconds / gaps.sum()
     sizes = random.choice(peak[["input_tokens", "output_tokens"]].to_numpy(int), len(due_s))
+    stream, first = Stream(due_s, *sizes.T, np.ones(len(due_s), bool)), due_s < seconds / PERIODS
 
+    def in_process() -> list[float]:
+        task = {"threads": max(chosen.threads), "chosen": chosen, "stream": stream.where(first)}
+        return worker.call("benchmarks.soak:bare_engine", **task)
+
+    before = in_process()
     with served(run, f"{chosen.name}@{chosen.machine}") as (url, server):
 
         def count_tokens(text: str) -> int:
@@ -111,6 +142,8 @@ def soak(run: Run, variant: str | None, seconds: float) -> bool:
         prompts = Prompts(count_tokens, cached_elsewhere=True)
         bodies = [{"prompt": prompts.synthetic(tokens), "max_tokens": out} for tokens, out in sizes.tolist()]
         rows = asyncio.run(load(url, server, bodies, due_s))
+    after = in_process()
+    (service,) = (b.service for b in builds if (b.variant.name, b.machine) == (chosen.name, chosen.machine))
 
     periods = rows.groupby(pd.Index((due_s * PERIODS // seconds + 1) * seconds / PERIODS, name="until_s"))
     table, whole = periods.apply(summary), summary(rows)
@@ -121,9 +154,17 @@ def soak(run: Run, variant: str | None, seconds: float) -> bool:
     print(f"\nIn all\n{whole.round(1).to_string()}\n{rows['error'].value_counts().to_dict() or 'No errors.'}")
     print(
         f"Mean tokens in and out: {rows['prompt_tokens'].mean():.1f} and {rows['completion_tokens'].mean():.1f}. "
-        f"The speed stage forced {sizes[:, 0].mean():.1f} and {sizes[:, 1].mean():.1f}, and its p95 latency was "
-        f"{peak['latency_ms'].quantile(0.95):.1f} ms over {len(peak)} requests."
+        f"The speed stage forced {sizes[:, 0].mean():.1f} and {sizes[:, 1].mean():.1f}."
     )
+    for name, values in {
+        "first tenth, bare engine before": before,
+        "first tenth, served": rows["latency_ms"][first],
+        "first tenth, bare engine after": after,
+        "all, served": rows["latency_ms"],
+        "all, simulated": latencies_ms(service.likely, stream)["latency_ms"],
+        "all, simulated at the slow end": latencies_ms(service.slow, stream)["latency_ms"],
+    }.items():
+        print("{:<32} p50 {:6.0f} ms, p95 {:6.0f} ms".format(name, *np.nanpercentile(values, [50, 95])))
     print(f"Memory of server and worker, last tenth against second: {growth:+.2%}")
     return bool(not whole["errors"] and growth <= MOST_GROWTH)
 
