@@ -62,7 +62,7 @@ class Node:
                 raise error.cause from None
             raise
         except ray.exceptions.RayError as error:
-            raise Lost(str(error).strip().splitlines()[-1]) from None
+            raise Lost(str(error).strip().splitlines()[-1].strip()) from None
 
     def ask(self, method: str, *arguments: Any) -> Any:
         return getattr(self.agent, method).remote(*arguments)
@@ -119,7 +119,7 @@ class Pool:
         }
         for node in list(self.nodes.values()):
             if node.id not in alive:
-                self.drop(node, "It left the cluster.")
+                self.drop(node, "it left the cluster.")
             elif not node.facts and ray.wait([node.greeting], timeout=0)[0]:
                 self._welcome(node)
         for name, entry in alive.items():
@@ -132,7 +132,7 @@ class Pool:
             facts = node.result(node.greeting)
             if (theirs := facts["versions"].get(_PACKAGE)) != (ours := versions().get(_PACKAGE)):
                 self._starts[node.id] = _ATTEMPTS
-                raise Lost(f"It has evalkit {theirs}, and this machine has {ours}.")
+                raise Lost(f"it has evalkit {theirs}, and this machine has {ours}.")
             node.keys = {kind: node.call("runtime_keys", builds) for kind, builds in self.builds.items()}
             node.facts = facts
         except Lost as error:
@@ -143,7 +143,7 @@ class Pool:
 
         if self.nodes.get(node.id) is node:
             ray.kill(self.nodes.pop(node.id).agent)
-            self.display.say(f"  Lost node {node.name}. {why}")
+            self.display.say(f"  Lost node {node.name}, so another does its work: {why}")
 
     def run(self, jobs: Sequence[Job], tick: Callable[[], object] = lambda: None) -> None:
         """Each node takes one job at a time, since one worker uses all its cores."""
