@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from evalkit.cost.table import GATES
 from evalkit.report.charts.loads import compared_latencies
-from evalkit.report.facts import Facts
+from evalkit.report.facts import Facts, on_trust
 from evalkit.report.tiles import Tile, tiles
 from evalkit.report.wording import (
     capital,
@@ -82,7 +82,8 @@ def workload(facts: Facts) -> str:
     sizes = f"{traffic['input_tokens_mean']:,.0f} tokens in"
     if traffic["output_tokens_mean"]:
         sizes += f" and {traffic['output_tokens_mean']:,.0f} out"
-    return f"{load}, with {sizes}{when(traffic['kind'] == 'log', ' on average')}"
+    varied = traffic["kind"] == "log" or facts.study.workload.prompts
+    return f"{load}, with {sizes}{when(varied, ' on average')}"
 
 
 def _period(seconds: float, least: int = 2) -> str:
@@ -91,6 +92,11 @@ def _period(seconds: float, least: int = 2) -> str:
         if seconds % size == 0:
             return counted(seconds // size, name) if seconds // size >= least else name
     return show_duration(seconds)
+
+
+def _trust(candidate: Any) -> str:
+    gates = on_trust(candidate)
+    return when(gates, f"Its {listed(gates)} {'is' if len(gates) == 1 else 'are'} taken on trust.")
 
 
 def _lead(facts: Facts) -> str:
@@ -108,15 +114,21 @@ def _lead(facts: Facts) -> str:
         claim = f"It is the only candidate, and {passes}."
     else:
         claim = f"It is the cheapest of {count} candidates that {passes}."
-    return f"{claim} The job is to serve {served}."
+    return sentences(claim, _trust(subject), f"The job is to serve {served}.")
 
 
 def _certainty(facts: Facts, winner: Any) -> str:
     compared = compared_latencies(facts)
     own = compared[(compared["variant"] == winner.variant) & (compared["machine"] == winner.machine)]
+    errors = own.loc[own["held_out"].astype(bool), "error"].abs()
     if winner.evidence == "simulated":
-        off = f"was off by up to {percent(own['error'].abs().max())} in the load tests" if len(own) else ""
-        basis = f"Its speed was measured. The replicas come from a simulation, which {off or 'no load test checked'}."
+        source = "was measured" if known(winner.machine) else "is from the llama-bench results in the study"
+        off = when(
+            len(errors), f"whose latencies were off by up to {percent(errors.max())} in the load tests"
+        )
+        basis = (
+            f"Its speed {source}. The replicas come from a simulation, {off or 'which no load test checked'}."
+        )
         if not known(winner.replicas_high):
             basis += " At the slow end of the measurements, no number of replicas meets the target."
         elif winner.replicas_low < winner.replicas_high:
@@ -139,14 +151,14 @@ def _runner_up(facts: Facts, winner: Any) -> str:
     more = second.usd_per_month - winner.usd_per_month
     if not known(more):
         fleet = f", with {counted(second.replicas, 'replica')}" if known(second.replicas) else ""
-        return f"{second.candidate} passes too{fleet}. It has no price."
+        return sentences(f"{second.candidate} passes too{fleet}. It has no price.", _trust(second))
     best = facts.decision.get("best_quality")
     if more > 1e-9 * winner.usd_per_month:
-        return f"{second.candidate}, at {monthly(second)}."
+        return sentences(f"{second.candidate}, at {monthly(second)}.", _trust(second))
     finest = (
         f"The best quality at this cost is that of {best}." if best not in (None, winner.candidate) else ""
     )
-    return sentences(f"{second.candidate}, at the same cost, with no more headroom.", finest)
+    return sentences(f"{second.candidate}, at the same cost, with no more headroom.", _trust(second), finest)
 
 
 def _leads(facts: Facts) -> list[tuple[str, str]]:
@@ -210,5 +222,7 @@ def answer(facts: Facts) -> Answer:
             ("What would settle it" if unsettled else "What to relax", text_of(subject.cure)),
         ]
         terms.append(("Or relax a gate", when(unsettled, facts.decision.get("relax") or "")))
+        if known(subject.flags):  # a winner's are among the decision's warnings
+            warnings.insert(0, f"{subject.candidate}: {subject.flags}")
     terms = [(name, text) for name, text in (*terms, *_leads(facts)) if text]
     return Answer(status, _eyebrow(facts), headline, _lead(facts), tiles(facts, subject), terms, warnings)

@@ -7,7 +7,7 @@ from markupsafe import Markup
 from evalkit.report.answer import workload
 from evalkit.report.choices import prices
 from evalkit.report.evidence import remarks
-from evalkit.report.facts import Facts, variant_entry
+from evalkit.report.facts import Facts, on_trust, variant_entry
 from evalkit.report.markup import NOTHING, Cell, Line, bullets, paragraph, part, table, titled
 from evalkit.report.tiles import hardware_words
 from evalkit.report.wording import (
@@ -99,7 +99,7 @@ def assumptions(facts: Facts) -> Markup:
             when(wanted.recovery_s, f"recovery within {show_duration(wanted.recovery_s or 0)}"),
         ],
         "Hosted APIs": [when(study.self_hosted_only, "ruled out, since the data may not leave")],
-        "Taken on trust": [f"the {listed(each.assumed.split())} of {each.candidate}" for each in trusted],
+        "Taken on trust": [f"the {listed(on_trust(each))} of {each.candidate}" for each in trusted],
     }
     worded = {
         name: f"{capital('; '.join(filter(None, parts)))}." for name, parts in entries.items() if any(parts)

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from evalkit.report.answer import monthly
 from evalkit.report.charts.costs import lasting_changes, volume, where_it_changes
-from evalkit.report.facts import Facts
+from evalkit.report.facts import Facts, on_trust
 from evalkit.report.margins import margins
 from evalkit.report.markup import NOTHING, Cell, Cells, Line, bullets, folded, paragraph, part, table, titled
 from evalkit.report.wording import (
@@ -37,12 +37,11 @@ def name_cell(facts: Facts, candidate: Any, small: str = "") -> Cell:
 
 
 def _verdict(candidate: Any) -> Cell:
-    if candidate.label == "recommended":
-        return Cell("recommended", badge="recommended")
     gate = text_of(candidate.failed_gate).replace("_", " ")
-    return Cell(
-        candidate.verdict, text_of(candidate.label) or (gate and f"on {gate}"), badge=candidate.verdict
-    )
+    basis = f"on {gate}" if gate else when(on_trust(candidate), "on trust")
+    if candidate.label == "recommended":
+        return Cell("recommended", basis, badge="recommended")
+    return Cell(candidate.verdict, text_of(candidate.label) or basis, badge=candidate.verdict)
 
 
 def candidates(facts: Facts) -> Markup:
@@ -216,13 +215,17 @@ def availability(facts: Facts) -> Markup:
     carried = (
         "nothing is served"
         if not left
-        else "the rest have the capacity for the peak"
+        else f"the rest are {percent(1 / left)} busy at the peak"
         if left >= 1
         else f"the rest carry {percent(left)} of the peak"
     )
-    start = (
-        f"A new one takes about {show_duration(winner.cold_start_s)} to start."
-        if known(winner.cold_start_s)
-        else ""
-    )
+    start = ""
+    if known(winner.cold_start_s):
+        took, timed = show_duration(winner.cold_start_s), facts.timed("cold_start", "cold_start_s")
+        measured = any(isclose(value, winner.cold_start_s) for value in timed["value"])
+        start = (
+            f"On a machine that is already up, a new replica answers after about {took}."
+            if measured
+            else f"By the study, a new one takes {took} to start."
+        )
     return paragraph(sentences(f"If one machine of {winner.candidate} fails, {carried}.", start))

@@ -13,6 +13,7 @@ from evalkit.run import Run
 
 _MICRO_BATCH = 512
 _POOLING = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
+_LINE_STARTS = ("--threads", "--parallel", "--batch-size", "--no-cache-prompt", "--device", "--split-mode")
 
 
 def _measured(run: Run, variant: str, machine: str) -> tuple[dict[str, Any], Any]:
@@ -52,6 +53,7 @@ def server_command(run: Run, variant: str, machine: str) -> list[str]:
         "--cache-type-v": build["kv_cache"],
         "--no-cache-prompt": None,
         "--cache-ram": 0,
+        "--ctx-checkpoints": 0,
         "--load-mode": "none",
         "--fit": "off",
     }
@@ -62,27 +64,13 @@ def server_command(run: Run, variant: str, machine: str) -> list[str]:
     if encodes:
         options |= {"--embeddings": None, "--pooling": _POOLING[build["encoder"]["pooling"]]}
     else:
-        options["--temp"] = 0
+        options |= {"--temp": 0, "--repeat-penalty": 1}  # a GGUF file may bring sampling defaults of its own
     return ["llama-server", *(str(word) for option in options.items() for word in option if word is not None)]
 
 
 def _as_lines(words: list[str]) -> str:
     """A command that a shell reads the same, with a few options to a line."""
-    lines = [words[0]]
-    for index, word in enumerate(words[1:]):
-        starts = word in (
-            "--threads",
-            "--parallel",
-            "--batch-size",
-            "--no-cache-prompt",
-            "--device",
-            "--split-mode",
-        )
-        if starts and index > 1:
-            lines.append("  " + word)
-        else:
-            lines[-1] += f" {shlex.quote(word)}"
-    return " \\\n".join(lines)
+    return " ".join(f"\\\n  {word}" if word in _LINE_STARTS else shlex.quote(word) for word in words)
 
 
 def _cautions(facts: Facts, build: dict[str, Any], engine: Any) -> list[str]:
@@ -93,10 +81,14 @@ def _cautions(facts: Facts, build: dict[str, Any], engine: Any) -> list[str]:
     prompts = "; ".join(
         f"“{text}” before a {role}" for role, text in encoder.get("prompts", {}).items() if text
     )
+    sha256 = variant_entry(facts.manifest, facts.winner.variant, machine).get("sha256") or ""
     cautions = {
-        "Copy the model file to a lasting place first: evalkit's cache can be pruned.": True,
+        f"The path is that on {machine}.": facts.several_machines,
+        "Keep a copy of the model file in a lasting place, since a cache can be pruned.": True,
+        f"Its SHA-256 is {sha256}.": sha256,
         f"Quality belongs to a build too: this was the llama.cpp of llama-cpp-python {version}.": version,
-        f"A request has room for {int(engine.context):,} tokens, and a longer one is refused.": True,
+        f"A request has room for {int(engine.context):,} tokens, and a longer input is refused.": True,
+        "The answer counts too, and is cut off where the room ends.": not encoder,
         "The measurement cut longer inputs to that size, so the client must too.": encoder,
         f"The workload now has requests of {longest:,.0f} tokens, so raise both context sizes.": longest
         > engine.context,
@@ -105,6 +97,8 @@ def _cautions(facts: Facts, build: dict[str, Any], engine: Any) -> list[str]:
         "The client must apply the model's dense layers, which llama-server leaves out.": encoder.get(
             "dense"
         ),
+        "Give each replica of a machine its own --port and --main-gpu.": facts.winner.machines
+        < facts.winner.replicas,
         "llama-server cannot wait for a fuller batch, as the measured engine did.": engine.batch_wait_s,
     }
     return [text for text, applies in cautions.items() if applies]

@@ -23,6 +23,7 @@ from evalkit.report.wording import (
     rate,
     rounded,
     sentences,
+    text_of,
     time_name,
     time_unit,
     when,
@@ -35,7 +36,7 @@ _SCENARIOS = {
     "peak": "peak load",
     "bulk": "full load",
 }
-_FEW = "too few"
+_LOSSES = {"error_rate": "not served", "unfinished_rate": "unfinished"}
 
 
 def remarks(facts: Facts, stage: str) -> Markup:
@@ -77,6 +78,12 @@ def unsettled(facts: Facts) -> Markup:
     )
 
 
+def _percentile(row: Any) -> Cell:
+    if row and known(row.value):
+        return Cell(*figure_of(row, time_unit(row.value)))
+    return Cell(when(row, "unfinished" if "unfinished" in text_of(getattr(row, "note", "")) else "too few"))
+
+
 def timed_latencies(facts: Facts) -> Markup:
     rows = facts.labelled(facts.speed[facts.speed["scenario"].isin(_SCENARIOS)])
     wanted = dict.fromkeys(
@@ -96,18 +103,14 @@ def timed_latencies(facts: Facts) -> Markup:
                 facts.hue(first["variant"]),
             )
         ]
-        for each in map(figures.get, metrics):
-            given = each and known(each.value)
-            cells.append(
-                Cell(*figure_of(each, time_unit(each.value))) if each and given else Cell(when(each, _FEW))
-            )
-        errors = figures.get("error_rate")
-        lost = f"{percent(errors.value)} not served" if errors and errors.value else ""
+        cells += [_percentile(figures.get(metric)) for metric in metrics]
+        shares = ((figures.get(metric), words) for metric, words in _LOSSES.items())
+        lost = next((f"{percent(each.value)} {words}" for each, words in shares if each and each.value), "")
         lines.append([*cells, Cell(f"{own['n'].max():,.0f}", lost)])
     few = rows[rows["metric"].isin(wanted)]["value"].isna().any()
     found = table(["Variant", *(capital(time_name(metric)) for metric in metrics), "Requests"], lines)
     return found + paragraph(
-        when(few, "A percentile is given only where enough requests were timed."), quiet=True
+        when(few, "A percentile is given only where enough requests were timed to their end."), quiet=True
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from evalkit.cost import Decision
-from evalkit.report.wording import known
+from evalkit.report.wording import known, text_of
 from evalkit.run import Note, Run
 from evalkit.study import Study
 from evalkit.study.sets import EVALUATE_PREFIX
@@ -23,6 +23,11 @@ def variant_entry(manifest: dict[str, Any], variant: str, machine: str) -> dict[
     """Its build and hash. In a merged run, each machine has its own."""
     origin = manifest.get("merged", {}).get(machine, manifest)
     return dict((origin.get("variants") or {}).get(variant, {}))
+
+
+def on_trust(candidate: Any) -> list[str]:
+    """The gates that it passes only because its offer assumes them."""
+    return text_of(candidate.assumed).split()
 
 
 class Facts:

@@ -19,6 +19,10 @@ _UNITS = {"kl_divergence": "nats", "kl_divergence_p99": "nats", "bits_per_byte":
           "spearman": "−1 to 1", "cosine_to_reference": "1 is the same"}  # fmt: skip
 
 
+def worst_first(row: Any) -> int:
+    return {"fail": 0, "inconclusive": 1}.get(row.verdict, 2)
+
+
 @dataclass(frozen=True)
 class Margin:
     set: str
@@ -60,10 +64,10 @@ class Margin:
         )
 
     def row_for(self, candidate: Any) -> Any:
-        """The candidate's own machine's, else that of another machine, else None."""
+        """Its own machine's, or None. On an offer that was not run on, its variant's worst, as the gate takes."""
         rows = self.rows[self.rows["variant"] == candidate.variant].dropna(subset="value")
         own = rows[rows["machine"] == candidate.machine] if known(candidate.machine) else rows
-        return next(own.itertuples(), None)
+        return min(own.itertuples(), key=worst_first, default=None)
 
 
 def _margin(facts: Facts, name: str, metric: str, gate: Gate | None) -> Margin:

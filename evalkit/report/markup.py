@@ -1,5 +1,6 @@
 """The pieces of HTML that the report is made of. The templates escape every text that they are given."""
 
+import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +15,7 @@ from evalkit.report.palette import colour
 TEMPLATES = Path(__file__).with_name("templates")
 NOTHING = Markup()
 CLOSING = "</div>"
+KERNEL_MARK = {"evalkit_kernel": uuid.uuid4().hex}  # on every output, to know this process's notebook by
 _PHONE_LETTERS = 46  # a table that is wider is shown on a phone as a block for each row
 
 
@@ -113,4 +115,4 @@ class Shown:
         from IPython.display import display
 
         if self.body:
-            display({"text/html": self.html, "text/plain": self.text}, raw=True)
+            display({"text/html": self.html, "text/plain": self.text}, raw=True, metadata=KERNEL_MARK)

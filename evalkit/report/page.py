@@ -27,7 +27,7 @@ def export(executed_notebook: Path, run: Run) -> Path:
 
 
 def export_sections(sections: Iterable[Shown], run: Run) -> Path:
-    """The same page from inside a running notebook, which cannot read its own cells."""
+    """The same page where there is no notebook to read, as in JupyterLab or a script."""
     from nbformat import v4
 
     outputs = [v4.new_output("display_data", {"text/html": shown.html}) for shown in sections if shown.body]

@@ -1,6 +1,7 @@
 """The report, a section at a time."""
 
 import os
+import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -14,7 +15,8 @@ from evalkit.report.charts import chart_or_nothing
 from evalkit.report.deployment import how_to_serve
 from evalkit.report.facts import Facts
 from evalkit.report.markup import NOTHING, Shown, folded, part, section, titled
-from evalkit.report.page import export_sections
+from evalkit.report.page import export, export_sections
+from evalkit.report.running import executing_notebook
 from evalkit.run import Run
 from evalkit.study import Study
 
@@ -152,7 +154,14 @@ class Report:
         return [appendix.repeat(self._facts)]
 
     def save(self) -> Path:
-        """Write report.html with every section. Under `evalkit run`, that is left to the export of the notebook."""
+        """Write report.html: under papermill the notebook up to here, and else the standard sections.
+
+        Under `evalkit run`, that is left to the export of the finished notebook.
+        """
         if os.environ.get(PIPELINE_VARIABLE) == str(self.run.path):
             return self.run.report
+        if notebook := executing_notebook():
+            if notebook.cells_to_come:
+                print("The code cells below this one are not in the report. Move them up.", file=sys.stderr)
+            return export(notebook.path, self.run)
         return export_sections([self.answer(), *(getattr(self, name)() for name in SECTIONS)], self.run)

@@ -3,8 +3,8 @@
 from math import inf
 from typing import Any, NamedTuple
 
-from evalkit.report.facts import Facts
-from evalkit.report.margins import margins
+from evalkit.report.facts import Facts, on_trust
+from evalkit.report.margins import margins, worst_first
 from evalkit.report.wording import (
     capital,
     cost,
@@ -32,7 +32,7 @@ def _tile(name: str, figure: str, *details: str, verdict: Any = "") -> Tile:
 
 
 def _unmeasured(name: str, candidate: Any) -> Tile:
-    trusted = name.lower() in text_of(candidate.assumed)
+    trusted = name.lower() in on_trust(candidate)
     return _tile(
         name, "Not measured", when(trusted, "Taken on trust"), verdict=getattr(candidate, name.lower())
     )
@@ -62,8 +62,8 @@ def _quality(facts: Facts, candidate: Any) -> Tile:
     found = [(margin, row) for margin in margins(facts) if margin.gate and (row := margin.row_for(candidate))]
     if not found:
         return _unmeasured("Quality", candidate)
-    margin, row = min(found, key=lambda pair: {"fail": 0, "inconclusive": 1}.get(pair[1].verdict, 2))
-    elsewhere = when(not known(candidate.machine), f"Scored on {row.machine} only")
+    margin, row = min(found, key=lambda pair: worst_first(pair[1]))
+    elsewhere = when(not known(candidate.machine), f"Scored on {row.machine}, not on {candidate.offer}")
     if candidate.variant == facts.study.reference and row.verdict == "pass":
         return _tile("Quality", "No loss", "It is the reference", elsewhere, verdict=candidate.quality)
     (figure, interval), what = margin.show(row), capital(metric_name(margin.metric))
@@ -91,13 +91,13 @@ def _latency(facts: Facts, candidate: Any) -> Tile:
     metric = next(missed, next(iter(figures)))
     measure, _, percentile = metric.rpartition("_p")
     name = {"latency_ms": "Latency", "ttft_ms": "Time to first token", "tpot_ms": "Time per token"}[measure]
+    basis = "Estimated" if candidate.evidence == "estimated" else "Simulated"
     return _tile(
         name,
         duration(figures[metric]),
         f"For {percentile}% of requests",
-        when(known(candidate.replicas), "At peak traffic"),
+        when(known(candidate.replicas), f"{basis} at the peak"),
         when(metric in targets, f"Target: {duration(targets.get(metric, inf))}"),
-        when(candidate.evidence == "estimated", "An estimate"),
         verdict=candidate.latency,
     )
 

@@ -205,7 +205,8 @@ def write_run(folder, lineup=USUAL, machines=None, shape=SMALL, lost=None, log=N
     )
     if lineup:
         _measure(run, study, lineup, machines or {study.machine.name: 1}, shape, lost or {})
-        run.set_notes("quality", [Note("triage: Items form 4 groups, by the column 'SECRET-COLUMN'.")])
+        grouped = Note("triage: Items form 4 groups, by the column 'SECRET-COLUMN'.")
+        run.set_notes("quality", [grouped, Note("triage, q8_0: 3 of 40 inputs were truncated.")])
     if log is not None:
         run.write_records(
             "traffic", pd.DataFrame({"time_s": log, "input_tokens": 100.0, "output_tokens": 20.0})

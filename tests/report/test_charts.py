@@ -7,6 +7,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
+from evalkit.cost import what_if
 from evalkit.errors import InputError
 from evalkit.report import Results
 from evalkit.report.charts import CHARTS
@@ -15,6 +16,7 @@ from evalkit.report.charts.lettering import shortened, width
 from evalkit.report.charts.overview import pareto_front
 from evalkit.report.facts import Facts
 from evalkit.report.palette import colour, marker
+from evalkit.study import stored_study
 from tests.report.runs import HOSTILE
 
 
@@ -66,6 +68,23 @@ def test_an_estimate_looks_different_and_is_never_on_the_front(run_of):
     assert "The Pareto front is q4_0@vps, q8_0@vps and f16@vps:" in overview.sentence
     lines = {series.label: series.line for series in chart_of(run, "cost_against_traffic").panels[0].series}
     assert (lines["q8_0@vps"], lines["q8_0@t4"], lines["q4_0@vps"]) == ("solid", "dashed", "dotted")
+
+
+def test_another_machines_quality_is_hollow_off_the_front_and_said_to_be(run_of):
+    run = run_of("usual")
+    t4 = {"name": "t4", "variant": "q8_0", "price": "5/month", "capacity": "20/s", "assume": ["quality"]}
+    study = stored_study(run, {"offers": [t4]})
+    overview = CHARTS["overview"](Facts(study, run, what_if(study, run)))
+    assert "The Pareto front is q4_0@vps, q8_0@vps and f16@vps:" in overview.sentence
+    assert "The quality drawn for q8_0@t4 was scored on another machine." in overview.sentence
+    assert [series.marker for series in overview.panels[0].series if series.tag == "q8_0@t4"] == ["hollow"]
+
+
+def test_each_machines_load_curve_ends_in_its_own_marker(run_of):
+    chart = chart_of(run_of("two machines"), "latency_against_load")
+    ends = {(each.hue, each.shape): each.x[0] for each in chart.panels[0].series if each.marker == "hollow"}
+    end_rps = {each.label: ends[each.hue, each.shape] for each in chart.key if each.hue is not None}
+    assert end_rps["q8_0@big"] == pytest.approx(end_rps["q8_0@vps"] / 0.3, rel=0.01)
 
 
 def test_the_front_holds_the_points_that_nothing_beats():

@@ -6,7 +6,10 @@ import pytest
 from evalkit.errors import InputError
 from evalkit.report import Report, server_command
 
-COMMON = "--cache-type-k f16 --cache-type-v f16 --no-cache-prompt --cache-ram 0 --load-mode none --fit off"
+COMMON = (
+    "--cache-type-k f16 --cache-type-v f16 --no-cache-prompt --cache-ram 0 --ctx-checkpoints 0 "
+    "--load-mode none --fit off"
+)
 
 
 def rebuilt(run, **settings):
@@ -21,11 +24,12 @@ def test_the_command_pins_what_was_measured_and_reads_back_from_the_page(run_of,
     assert shlex.join(command) == (
         "llama-server --model '/models/my q8_0.gguf' --threads 2 --threads-batch 3 --parallel 4 --ctx-size 2048 "
         f"--kv-unified --kv-unified-per-slot 512 --batch-size 1024 --ubatch-size 512 {COMMON} "
-        "--device none --n-gpu-layers 0 --temp 0"
+        "--device none --n-gpu-layers 0 --temp 0 --repeat-penalty 1"
     )
     assert (
         shlex.split(page_of("usual").select_one("#deployment pre").get_text().replace("\\\n", "")) == command
     )
+    assert f"Its SHA-256 is {'ab' * 32}." in page_of("usual").find(id="deployment").get_text()
 
 
 def test_an_encoder_takes_its_batch_whole_and_keeps_its_pooling(run_of):

@@ -15,6 +15,7 @@ from playwright.sync_api import expect
 from evalkit.errors import InputError
 from evalkit.explore import Explorer, newest_run
 from evalkit.study import stored_study
+from tests.commands import until
 from tests.report.runs import PROMPT
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "explore.ipynb"
@@ -105,11 +106,11 @@ def lab(run_of, tmp_path):
         command = [sys.executable, "-m", "jupyterlab", *options]
         server = subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=log, stderr=log)
     try:
-        started, until = tmp_path / "jupyter" / f"jpserver-{server.pid}.json", time.monotonic() + PATIENCE_S
-        while "is running at" not in (tmp_path / "lab.log").read_text() or not started.exists():
-            assert server.poll() is None, (tmp_path / "lab.log").read_text()
-            assert time.monotonic() < until
-            time.sleep(0.2)
+        started, said = tmp_path / "jupyter" / f"jpserver-{server.pid}.json", (tmp_path / "lab.log").read_text
+        until(
+            lambda: server.poll() is not None or ("is running at" in said() and started.exists()), PATIENCE_S
+        )
+        assert server.poll() is None, said()
         details = json.loads(started.read_text())
         yield f"{details['url']}lab/tree/explore.ipynb?token={details['token']}"
     finally:

@@ -8,9 +8,14 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from evalkit.cost import run_stage
+from evalkit.cost import run_stage, what_if
 from evalkit.quality.gates import judge
 from evalkit.report import Report, Results
+from evalkit.report.answer import answer
+from evalkit.report.charts import CHARTS
+from evalkit.report.evidence import timed_latencies
+from evalkit.report.facts import Facts
+from evalkit.report.markup import part
 from evalkit.run import Note
 from evalkit.study import stored_study
 from tests.report.runs import CASES, HOSTILE, PROMPT, USUAL, write_run
@@ -34,14 +39,14 @@ def redecided(run, overrides):
 @pytest.mark.parametrize("case", CASES)
 def test_every_kind_of_run_gets_a_whole_page_with_no_raw_blanks(report_of, page_of, case):
     page = page_of(case)
-    text = " ".join(words(part) for part in page.select("header, section"))
+    text = " ".join(words(each) for each in page.select("header, section"))
     assert not re.search(r"\b(nan|NaN|inf|None)\b|<NA>", text.replace("Hardware None", ""))
     assert report_of(case).stat().st_size < 2_000_000
     assert [link["href"][1:] for link in page.select("nav a")] == [
-        part["id"] for part in page.select("header, section")
+        each["id"] for each in page.select("header, section")
     ]
-    for part in page.select("section"):
-        assert len(words(part)) > len(words(part.h2)) + 20
+    for section in page.select("section"):
+        assert len(words(section)) > len(words(section.h2)) + 20
     for figure in page.select("figure"):
         assert words(figure.figcaption).endswith(".")
         assert figure.img["alt"]
@@ -56,7 +61,7 @@ def test_every_kind_of_run_gets_a_whole_page_with_no_raw_blanks(report_of, page_
                 "Run 2 replicas of q8_0 on vps, for $40 a month",
                 "Small-135M at 2 requests a second (3 at the peak), with 128 tokens in and 32 out",
                 "0.7% worse Perplexity, against f16 Range: +0.3 to +1.1% Gate: within 2%",
-                "For 95% of requests At peak traffic Target: 4 s",
+                "For 95% of requests Simulated at the peak Target: 4 s",
                 "How sure Its speed was measured",
                 "Runner-up f16@vps, at $80 a month",
                 "Worth measuring q8_0@t4 is estimated at",
@@ -124,7 +129,7 @@ def test_a_stages_warning_reaches_the_first_screen(copy_of):
 
 def test_sections_follow_what_the_run_has(page_of):
     def sections(case):
-        return [part["id"] for part in page_of(case).select("section")]
+        return [each["id"] for each in page_of(case).select("section")]
 
     assert sections("offers only") == [
         "overview",
@@ -165,6 +170,66 @@ def test_a_figure_from_another_machine_says_so(page_of):
     row = next(words(row) for row in page_of("usual").select("#candidates tbody") if "q8_0@t4" in words(row))
     assert "estimated" in row
     assert "+0.7% on vps" in row
+
+
+def test_an_offer_that_was_not_run_on_shows_the_score_that_failed_it(copy_of):
+    run = copy_of("two machines")
+    quality = run.table("quality")
+    on_big = quality.eval("variant == 'q8_0' and machine == 'big' and metric == 'perplexity'")
+    quality.loc[on_big, ["value", "delta", "delta_low", "delta_high"]] = [21.01, 1.91, 1.7, 2.1]
+    run.write_table("quality", quality)
+    t4 = {"name": "t4", "variant": "q8_0", "price": "5/month", "capacity": "20/s"}
+    rows = shown(redecided(run, {"offers": [*CASES["two machines"]["offers"], t4]}).candidates())
+    assert re.search(r"q8_0@t4 declared fail on quality [^@]* \+10\.0% on big", rows)
+
+
+def test_a_pass_on_trust_is_told_as_one(run_of, page_of):
+    run = run_of("usual")
+    assert "api declared pass on trust" in words(page_of("usual").find(id="candidates"))
+    assert "pass every gate (1 on trust)" in words(page_of("usual").find(id="overview"))
+    for price, place in (("0.001/Mtok", ".ek-lead"), ("0.25/Mtok", ".ek-terms")):
+        study = stored_study(run, {"offers.api.input_price": "0.001/Mtok", "offers.api.output_price": price})
+        page = BeautifulSoup(part("answer", answer(Facts(study, run, what_if(study, run)))), "html.parser")
+        assert "Its quality and latency are taken on trust." in words(page.select_one(place))
+
+
+def test_single_requests_are_not_passed_off_as_a_load_test(copy_of):
+    run = copy_of("log")
+    assert "in the load tests" in shown(Report(run.study, run).answer())
+    compared = run.records("predicted_against_measured")
+    run.write_records("predicted_against_measured", compared.assign(scenario="single", held_out=False))
+    assert "which no load test checked" in shown(Report(run.study, run).answer())
+    sentence = CHARTS["predicted_against_measured"](Facts(run.study, run)).sentence
+    assert sentence.startswith("No load test was run on f16 and q8_0.")
+    assert "not fitted on" not in sentence
+
+
+def test_the_share_that_is_too_long_is_beside_the_answer_also_when_nothing_passes(copy_of):
+    run = copy_of("log")
+    log = run.records("traffic")
+    log.loc[::10, "input_tokens"] = 100_000
+    run.write_records("traffic", log)
+    for overrides, headline in (({}, "Run 1 replica"), ({"slo.latency_p95": "50ms"}, "No candidate passes")):
+        first_screen = shown(redecided(run, overrides).answer())
+        assert headline in first_screen
+        assert "10% of requests are longer than its context" in first_screen
+
+
+def test_an_overloaded_test_is_not_told_as_a_short_one(copy_of):
+    run = copy_of("log")
+    speed = run.table("speed")
+    peak = speed.eval("variant == 'f16' and scenario == 'peak' and metric == 'latency_ms_p95'")
+    speed.loc[peak, "value"], speed.loc[peak, "note"] = None, "requests were left unfinished"
+    behind = speed[peak].assign(metric="unfinished_rate", value=0.08, note=None)
+    run.write_table("speed", pd.concat([speed, behind]))
+    rows = BeautifulSoup(timed_latencies(Facts(run.study, run)), "html.parser").select("tbody")
+    row = next(words(row) for row in rows if words(row).startswith("f16 peak load"))
+    assert (row.count("unfinished"), row.endswith("8% unfinished")) == (2, True)
+
+
+def test_rows_that_were_dropped_or_cut_are_counted(page_of):
+    assert "Dropped 1 row." in words(page_of("log").find(id="traffic"))
+    assert "triage, q8_0: 3 of 40 inputs were truncated." in words(page_of("log").find(id="quality"))
 
 
 def test_names_and_texts_stay_text(page_of):

@@ -49,12 +49,14 @@ def where_it_changes(facts: Facts, change: dict) -> str:
 
 def _course(facts: Facts, changes: list[dict]) -> str:
     winner = facts.decision.get("recommended")
-    winners = facts.records("break_even").query("winner")["candidate"]
-    if winners.empty:
+    curves = facts.records("break_even").set_index("level")
+    cheapest, own = curves[curves["winner"]], curves[curves["candidate"] == winner]
+    if cheapest.empty:
         return "No candidate passes at any traffic from a hundredth of today's to 100 times it."
     if winner and not facts.decision["compared"]:
         return f"At today's traffic {winner} passes, but it has no price, and so no line."
-    if not changes and winner:
+    undercut = (cheapest["usd_per_month"] - own["usd_per_month"] < -1e-9).any()
+    if winner and not (changes or undercut):
         return f"Nothing that passes costs less than {winner}, from a hundredth of today's traffic to 100 times it."
     lower = [change for change in changes if change["level"] < 1][-1:]
     higher = [change for change in changes if change["level"] >= 1][:1]
@@ -127,8 +129,8 @@ def five_years(facts: Facts) -> Chart:
         raise NoChart("No candidate has a price." if len(facts.cost) else "The cost stage has not run.")
     totals = years[years["year"] == years["year"].max()].dropna(subset="usd").set_index("candidate")
     shown = [name for name in facts.cost["candidate"] if name in totals.index]
-    rows = []
-    for name, total in totals.loc[shown[:MOST_BARS]].sort_values("usd", kind="stable").iterrows():
+    rows, totals = [], totals.loc[shown]
+    for name, total in totals.head(MOST_BARS).sort_values("usd", kind="stable").iterrows():
         candidate, ends = facts.candidate(name), (total["usd"], total["usd_low"], total["usd_high"])
         verdict = {"pass": "", "fail": "fails"}.get(candidate.verdict, candidate.verdict)
         row = Row(name, facts.hue_of(candidate), *ends, cost(*ends).value, verdict and f"({verdict})")
@@ -139,12 +141,13 @@ def five_years(facts: Facts) -> Chart:
     growth = "steady traffic"
     if most:
         growth = f"traffic growing {percent(least) + ' to ' if least != most else ''}{percent(most)} a year"
-    lead = next((row for row in rows if not row.more), rows[0])
-    kind = "costs the least" if lead.more else "costs the least of those that pass"
+    passing = totals[totals.index.isin(facts.cost.loc[facts.cost["verdict"] == "pass", "candidate"])]
+    lead = next((passing if len(passing) else totals).sort_values("usd", kind="stable").itertuples())
+    kind = "costs the least of those that pass" if len(passing) else "costs the least, but does not pass"
     replaced = totals[totals["usd"] > totals["usd_without_replacement"]]
     sentence = sentences(
-        f"Over five years, at today's prices and with {growth}, {lead.label} {kind}:",
-        f"{cost(lead.value, lead.low, lead.high)}.",
+        f"Over five years, at today's prices and with {growth}, {lead.Index} {kind}:",
+        f"{cost(lead.usd, lead.usd_low, lead.usd_high)}.",
         *(
             f"{name} includes a replacement, and would be {usd(row['usd_without_replacement'])} without one."
             for name, row in replaced.head(1).iterrows()

@@ -1,5 +1,6 @@
 """Speed against load and against the engine's settings, and the simulation against real runs."""
 
+from math import nan
 from typing import Any
 
 import pandas as pd
@@ -14,11 +15,14 @@ from evalkit.report.wording import (
     counted,
     duration,
     figure_of,
+    known,
+    listed,
     percent,
     rate,
     sentences,
     time_name,
     time_unit,
+    when,
 )
 
 
@@ -55,17 +59,11 @@ def _load_panel(facts: Facts, curves: pd.DataFrame, metric: str) -> Plot:
     timed = pd.concat([facts.timed(scenario, metric) for scenario in ("expected", "peak")])
     target_ms = facts.targets_ms.get(metric)
     unit = time_unit(max(target_ms or 0, curves[metric].max()))
-    series = [
-        Series(
-            "",
-            facts.hue(own["variant"].iloc[0]),
-            own["offered_rps"].tolist(),
-            (own[metric] / unit.size).tolist(),
-            "dashed",
-            "none",
-        )
-        for _, own in curves.groupby("label", sort=False)
-    ]
+    series = []
+    for line in _lines(facts, curves.assign(value=curves[metric], low=nan, high=nan), "offered_rps", unit):
+        series.append(line := line._replace(label="", line="dashed", marker="none", y_range=None))
+        if facts.several_machines and known(line.y[-1]):  # a variant's colour is the same on each
+            series.append(line._replace(x=line.x[-1:], y=line.y[-1:], marker="hollow"))
     series += [each._replace(label="") for each in _lines(facts, timed, "offered_rps", unit, "none")]
     limit = Limit(target_ms / unit.size, "misses the target") if target_ms else None
     capacities = curves.groupby("label")["offered_rps"].max()
@@ -76,7 +74,8 @@ def _load_panel(facts: Facts, curves: pd.DataFrame, metric: str) -> Plot:
 def _room_under_load(facts: Facts, own: pd.DataFrame, metric: str) -> str:
     idle, busy = own.iloc[0], own.iloc[-1]
     opening = (
-        f"On an almost idle replica of {idle['label']}, the {time_name(metric)} is {duration(idle[metric])}."
+        f"In the simulation, an almost idle replica of {idle['label']} has a {time_name(metric)} of "
+        f"{duration(idle[metric])}."
     )
     if not (targets := {name: ms for name, ms in facts.targets_ms.items() if name in own}):
         return f"{opening} At {rate(about(busy['offered_rps']))} it is {duration(busy[metric])}."
@@ -193,11 +192,30 @@ def batch_wait(facts: Facts) -> Chart:
 
 
 def compared_latencies(facts: Facts) -> pd.DataFrame:
-    """Predictions beside load tests, for whole requests and for first tokens."""
+    """Predictions beside timings, for whole requests and first tokens. Only load tests are `held_out`."""
     rows = facts.records("predicted_against_measured")
     if facts.cost.empty or rows.empty:
-        return pd.DataFrame(columns=["variant", "machine", "metric", "error"])
+        return pd.DataFrame(columns=["variant", "machine", "metric", "error", "held_out"])
     return facts.labelled(rows[~rows["metric"].str.startswith("tpot")].dropna(subset="error"))
+
+
+def _misses(rows: pd.DataFrame) -> str:
+    tests, fitted = rows[rows["held_out"]], rows[~rows["held_out"]]
+    untested = when(
+        len(fitted),
+        f"No load test was run on {listed(fitted['label'])}. The points there are single requests, which the "
+        "simulation was fitted on, so they are no independent check.",
+    )
+    if tests.empty:
+        return f"{untested} It is typically off by {percent(fitted['error'].abs().median())} on them."
+    worst = max(tests.itertuples(), key=lambda row: abs(row.error))
+    return sentences(
+        f"Over {counted(len(tests), 'figure')} from load tests that it was not fitted on, the simulation was "
+        f"typically off by {percent(tests['error'].abs().median())}.",
+        f"Its largest miss was {percent(abs(worst.error))} too {'high' if worst.error > 0 else 'low'}, for the "
+        f"{time_name(worst.metric)} of {worst.label} at the {worst.scenario} load.",
+        untested,
+    )
 
 
 def predicted_against_measured(facts: Facts) -> Chart:
@@ -221,13 +239,6 @@ def predicted_against_measured(facts: Facts) -> Chart:
                 series.append(each._replace(x_range=(low, high), y_range=(predicted[0], predicted[1])))
             x, y = (Axis(f"{side} {name} ({unit.name})", stretch=True) for side in ("Measured", "Predicted"))
             panels.append(Plot(x, y, series, diagonal=True))
-    worst = max(rows.itertuples(), key=lambda row: abs(row.error))
-    sentence = sentences(
-        f"Over {counted(len(rows), 'figure')} from load tests that it was not fitted on, the simulation was "
-        f"typically off by {percent(rows['error'].abs().median())}.",
-        f"Its largest miss was {percent(abs(worst.error))} too {'high' if worst.error > 0 else 'low'}, for the "
-        f"{time_name(worst.metric)} of {worst.label} at the {worst.scenario} load.",
-    )
     return Chart(
-        "Predicted against measured latency", sentence, panels, [key("a perfect prediction", "front")]
+        "Predicted against measured latency", _misses(rows), panels, [key("a perfect prediction", "front")]
     )

@@ -19,7 +19,7 @@ from evalkit.report.charts.spec import (
     dollars,
     key,
 )
-from evalkit.report.facts import Facts
+from evalkit.report.facts import Facts, on_trust
 from evalkit.report.margins import Margin, margins
 from evalkit.report.wording import (
     cost,
@@ -38,10 +38,6 @@ _COST = "usd_per_month"
 Ends = tuple[float, float, float]
 
 
-def is_unmeasured(candidate: Any) -> bool:
-    return candidate.evidence not in ("measured", "simulated")
-
-
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
     """The places of the points that no other beats, where less is better in both; from left to right."""
     front, best = [], (inf, inf)
@@ -58,6 +54,7 @@ class _Side(NamedTuple):
     axis: Axis
     ends: Callable[[Any], Ends]  # a candidate's value, low and high
     less_is_better: bool = True
+    borrowed: Callable[[Any], bool] = lambda _: False  # whether the value is another machine's
 
 
 def _quality(margin: Margin) -> _Side:
@@ -68,10 +65,13 @@ def _quality(margin: Margin) -> _Side:
         row = margin.row_for(candidate)
         return (sign * row.value, sign * row.low, sign * row.high) if row else (nan, nan, nan)
 
+    def borrowed(candidate: Any) -> bool:
+        return not known(candidate.machine) and margin.row_for(candidate) is not None
+
     label = f"Quality{when(margin.difference, ' lost')}: {metric_name(margin.metric)} ({margin.unit})"
     ceiling = margin.difference or margin.lower_is_better
     limit = None if margin.bound is None else Limit(sign * margin.bound, "fails the gate", ceiling)
-    return _Side(Axis(label, stretch=ceiling, zero=ceiling, limit=limit), ends, ceiling)
+    return _Side(Axis(label, stretch=ceiling, zero=ceiling, limit=limit), ends, ceiling, borrowed)
 
 
 def _speed(facts: Facts, table: pd.DataFrame) -> _Side | None:
@@ -94,7 +94,7 @@ def _name(candidate: Any) -> str:
 
 
 def _plot(facts: Facts, table: pd.DataFrame, column: str, side: _Side) -> tuple[Plot, list[str]]:
-    """Also the names on the front. An estimate is never among them."""
+    """Also the names on the front. Neither an estimate nor another machine's figure is among them."""
     candidates: list[Any] = list(table.itertuples())
     names, points = [_name(each) for each in candidates], []
     for each, name in zip(candidates, names, strict=True):
@@ -102,15 +102,18 @@ def _plot(facts: Facts, table: pd.DataFrame, column: str, side: _Side) -> tuple[
         point = Series(
             "", facts.hue_of(each), [getattr(each, column)], [value], "none", y_range=([low], [high])
         )
+        measured = each.evidence in ("measured", "simulated") and not side.borrowed(each)
         points.append(
             point._replace(
-                marker="hollow" if is_unmeasured(each) else "filled",
+                marker="filled" if measured else "hollow",
                 x_range=([getattr(each, f"{column}_low")], [getattr(each, f"{column}_high")]),
                 tag=name if names.count(name) == 1 else each.candidate,
             )
         )
     sure = [
-        i for i, each in enumerate(candidates) if each.evidence != "estimated" and isfinite(points[i].y[0])
+        i
+        for i, each in enumerate(candidates)
+        if each.evidence != "estimated" and not side.borrowed(each) and isfinite(points[i].y[0])
     ]
     sign = 1 if side.less_is_better else -1
     front = [sure[i] for i in pareto_front([(points[i].x[0], sign * points[i].y[0]) for i in sure])]
@@ -130,6 +133,11 @@ def _plot(facts: Facts, table: pd.DataFrame, column: str, side: _Side) -> tuple[
     return Plot(x_axis, side.axis, [*points, *marks]), [candidates[i].candidate for i in front]
 
 
+def _not_drawn(facts: Facts, table: pd.DataFrame) -> str:
+    absent = facts.cost.loc[~facts.cost.index.isin(table.index), "candidate"]
+    return when(len(absent), f"Not drawn: {listed(absent)}.")
+
+
 def _costs_alone(facts: Facts, table: pd.DataFrame) -> Chart:
     rows = []
     for each in table.sort_values(_COST).itertuples():
@@ -138,23 +146,30 @@ def _costs_alone(facts: Facts, table: pd.DataFrame) -> Chart:
         row = Row(each.candidate, facts.hue_of(each), *ends, cost(*ends).value, f"({verdict})")
         rows.append(row._replace(estimated=each.evidence == "estimated", faint=each.verdict == "fail"))
     dearest = when(rows[-1].value > rows[0].value, f", and {rows[-1].label} the most, at {rows[-1].text}")
-    sentence = f"{rows[0].label} costs the least, at {rows[0].text} a month{dearest}."
-    panel = Rows(dollars("Cost (dollars a month)"), rows)
-    return Chart("Monthly cost", f"{sentence} Neither quality nor speed was measured.", [panel])
+    absent = _not_drawn(facts, table)
+    sentence = sentences(
+        f"{when(absent, 'Of these, ')}{rows[0].label} costs the least, at {rows[0].text} a month{dearest}.",
+        "Neither quality nor speed was measured.",
+        absent,
+    )
+    return Chart("Monthly cost", sentence, [Rows(dollars("Cost (dollars a month)"), rows)])
 
 
 def _gates_passed(facts: Facts) -> str:
     passing = facts.cost[facts.cost["verdict"] == "pass"]
     if passing.empty:
         return f"Of {counted(len(facts.cost), 'candidate')}, none is known to pass every gate."
+    trusted = sum(bool(on_trust(each)) for each in passing.itertuples())
     if len(passing) == 1:
-        return f"{when(len(facts.cost) > 1, 'Only ')}{passing['candidate'].iloc[0]} passes every gate."
+        name = passing["candidate"].iloc[0]
+        return f"{when(len(facts.cost) > 1, 'Only ')}{name} passes every gate{when(trusted, ' (on trust)')}."
     cheapest = (
         f", and none of them costs less than {facts.winner.candidate}"
         if facts.decision.get("compared")
         else ""
     )
-    return f"{len(passing)} of {len(facts.cost)} candidates pass every gate{cheapest}."
+    how = when(trusted, f" ({trusted} on trust)")
+    return f"{len(passing)} of {len(facts.cost)} candidates pass every gate{how}{cheapest}."
 
 
 def overview(facts: Facts) -> Chart:
@@ -172,7 +187,7 @@ def overview(facts: Facts) -> Chart:
         raise NoChart("No candidate has both a cost and a measurement.")
     plots, fronts = zip(*(_plot(facts, table, column, side) for side in sides), strict=True)
     gain = f"{'better quality' if quality else 'more speed'} without {'costing more' if priced else 'more replicas'}"
-    absent = facts.cost.loc[~facts.cost.index.isin(table.index), "candidate"]
+    borrowers = [str(each.candidate) for each in table.itertuples() if sides[0].borrowed(each)]
     sentence = sentences(
         _gates_passed(facts),
         when(
@@ -180,8 +195,9 @@ def overview(facts: Facts) -> Chart:
             f"The Pareto front is {listed(fronts[0])}: nothing measured gives {gain}.",
         ),
         when(not priced, "Nothing has a price, so replicas stand in for cost."),
-        when(len(absent), f"Not drawn: {listed(absent)}."),
+        when(borrowers, f"The quality drawn for {listed(borrowers)} was scored on another machine."),
+        _not_drawn(facts, table),
     )
-    hollow = key("estimated or declared", marker="hollow")._replace(shape=1)
-    legend = [hollow] if any(map(is_unmeasured, table.itertuples())) else []
+    hollow = key("not measured there", marker="hollow")._replace(shape=1)
+    legend = [hollow] if any(series.marker == "hollow" for series in plots[0].series) else []
     return Chart("Quality and speed against cost", sentence, plots, legend)
