@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from evalkit import units
 from evalkit.study import Study
 from evalkit.study.sets import METRICS
-from evalkit.study.variants import _ALIASES, GGUF_BITS, TORCH_BITS
+from evalkit.study.variants import ALIASES, GGUF_BITS, TORCH_BITS
 
 Schema = dict[str, Any]
 
@@ -32,6 +32,9 @@ _WRITTEN: dict[str, Schema] = {  # by the name of the function that reads it
     "_readable_price": _quantity("20/month", "0.526/hour"),
     units.parse_usd_per_mtok.__name__: _quantity("0.15/Mtok"),
     units.parse_bytes.__name__: _quantity("512MB", "8GB"),
+    units.parse_bytes_per_s.__name__: _quantity("936GB/s"),
+    units.parse_number.__name__: _quantity("1.2k", plain=_ANY_AMOUNT),
+    units.parse_increase.__name__: _quantity("20%", plain=_ANY_AMOUNT | {"exclusiveMaximum": 1}),
     units.parse_usd.__name__: _quantity("$12k", plain=_ANY_AMOUNT),
     units.parse_count.__name__: _quantity("20k", plain={"type": "integer", "minimum": 0}),
     units.parse_fraction.__name__: _quantity("70%", plain=_ANY_AMOUNT),
@@ -108,7 +111,7 @@ class _AsWritten(GenerateJsonSchema):
 def study_schema() -> Schema:
     schema = Study.model_json_schema(schema_generator=_AsWritten)
     parts, keys, text = schema["$defs"], schema["properties"], {"type": "string"}
-    precision = _words(list(TORCH_BITS | GGUF_BITS | dict.fromkeys(_ALIASES)))
+    precision = _words(list(TORCH_BITS | GGUF_BITS | dict.fromkeys(ALIASES)))
     parts["Variant"]["properties"]["precision"]["anyOf"][0] = precision
     parts["Variant"]["properties"]["launch"]["anyOf"].append(text)
     parts["Gate"]["properties"]["metric"]["examples"] = sorted(

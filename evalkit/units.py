@@ -25,6 +25,9 @@ _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12} | {
     f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)
 }
 _AMOUNT = re.compile(r"((?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(e[+-]?\d+)?\s*([a-z%]*)")
+# 1.204 and 1,204 are each a thousand somewhere, and a little over one elsewhere. They are read as in English,
+# except where the other reading is as likely: a comma in what is quoted to three decimals, a point in the rest.
+_COMMA, _POINT, _PADDED_POINT = r",\d{3}", r"\.\d{3}", r"\.\d\d0"
 
 
 def _amount(text: str) -> tuple[float, str]:
@@ -59,21 +62,32 @@ def _unreadable(value: object, what: str, examples: str) -> ValueError:
     return ValueError(f"cannot read {value!r} as {what}. Write it like {examples}.")
 
 
+def _refuse_ambiguous(value: object, doubtful: str) -> None:
+    """A plain float was never written with a mark, and `1.250k` has no other reading."""
+    found = re.match(rf"(?i)[^\d.,]*([1-9]\d{{0,2}}{doubtful})(?![\d.,]|e[+-]?\d|\s*[kmb]\b)", str(value))
+    if found and type(value) is not float:
+        whole, mark, rest = re.split("([.,])", found[1])
+        decimals = f"{whole}.{rest.rstrip('0')}".rstrip(".") if rest[-1] == "0" else f"{whole}.{rest}0"
+        raise ValueError(
+            f"in '{value}', '{mark}' may mark decimals or thousands. Write it like {decimals} or {whole}{rest}."
+        )
+
+
 def parse_duration_s(value: object) -> float:
     try:
         number, unit = _amount(str(value))
-        return 0.0 if (number, unit) == (0, "") else number * _seconds(unit)
+        if (number, unit) == (0, ""):
+            return 0.0
+        _refuse_ambiguous(value, _COMMA if _seconds(unit) == 1 else _POINT)
+        return number * _seconds(unit)
     except KeyError:
         raise _unreadable(value, "a duration", "500ms, 2s or 8h") from None
 
 
 def parse_rate_rps(value: object) -> float:
-    if re.match(r"\s*[1-9]\d{0,2}\.\d\d0(?![\dkKmMeE])", str(value)):
-        raise ValueError(
-            f"in {value!r}, '.' may mark decimals or thousands. Write it like 1.5/s or 1500/day."
-        )
     try:
         count, unit = _ratio(value)
+        _refuse_ambiguous(value, _POINT if _seconds(unit) > 1 else _PADDED_POINT)
         return count / _seconds(unit)
     except KeyError:
         raise _unreadable(value, "a rate", "0.5/s, 30/min or 10k/day") from None
@@ -84,7 +98,10 @@ def parse_usd_per_month(value: object) -> float:
         usd, unit = _ratio(value)
         if unit == "m":  # a minute or a month: 43,800 times apart
             raise KeyError(unit)
-        return 0.0 if (usd, unit) == (0, "") else usd * (MONTH_S / _seconds(unit))
+        if (usd, unit) == (0, ""):
+            return 0.0
+        _refuse_ambiguous(value, _POINT if _seconds(unit) > 3600 else _COMMA)
+        return usd * (MONTH_S / _seconds(unit))
     except KeyError:
         raise _unreadable(value, "a price in dollars", "0.526/hour or 20/month") from None
 
@@ -97,12 +114,14 @@ def parse_usd_per_mtok(value: object) -> float:
         per = re.fullmatch(r"1?\s*([km]?)\s*(?:tok|token|tokens)?", unit.replace("million", "m"))
         if not unit or not per:
             raise KeyError(unit)
+        _refuse_ambiguous(value, _COMMA)
         return usd * (1e6 / _MULTIPLES[per[1]])
     except KeyError:
         raise _unreadable(value, "a price by the token", "0.15/Mtok") from None
 
 
 def parse_usd(value: object) -> float:
+    _refuse_ambiguous(value, _POINT)
     try:
         usd, unit = _ratio(value)
         if unit:
@@ -112,7 +131,16 @@ def parse_usd(value: object) -> float:
         raise _unreadable(value, "a sum in dollars", "5 or $12k") from None
 
 
+def parse_number(value: object) -> float:
+    _refuse_ambiguous(value, _POINT)
+    try:
+        return _count(str(value))
+    except KeyError:
+        raise _unreadable(value, "a number", "400 or 62.5") from None
+
+
 def parse_count(value: object) -> int:
+    _refuse_ambiguous(value, _POINT)
     try:
         count = round(_count(str(value)), 6)
         if count != int(count):
@@ -125,18 +153,32 @@ def parse_count(value: object) -> int:
 def parse_bytes(value: object) -> int:
     try:
         number, unit = _amount(str(value))
+        _refuse_ambiguous(value, _POINT if _BYTES[unit] < 10**9 else _PADDED_POINT)
         return round(number * _BYTES[unit])
     except KeyError:
         raise _unreadable(value, "a size", "512MB, 8GB or 16GiB") from None
 
 
+def parse_bytes_per_s(value: object) -> int:
+    return parse_bytes(re.sub(r"\s*/\s*s(ec)?\s*$", "", str(value)))
+
+
 def parse_fraction(value: object) -> float:
     """`70%` and `0.7` are the same fraction."""
+    _refuse_ambiguous(value, _COMMA)
     try:
         number, unit = _amount(str(value))
         return number / {"": 1, "%": 100}[unit]
     except KeyError:
         raise _unreadable(value, "a fraction", "0.7 or 70%") from None
+
+
+def parse_increase(value: object) -> float:
+    """A fraction that may pass 100%. Then it needs its sign, since a plain 20 was meant as 20%."""
+    fraction = parse_fraction(value)
+    if fraction >= 1 and "%" not in str(value):
+        raise ValueError(f"{fraction:g} would add {fraction:,.0%}. Write it like 20% or 0.2.")
+    return fraction
 
 
 def show_number(value: float, digits: int = 3) -> str:

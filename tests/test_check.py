@@ -87,3 +87,10 @@ def test_the_plan_says_what_a_hosted_endpoint_will_be_sent(tmp_path):
     sent = describe(validate(build_study(study)))["variants"][0]["sent"]
     assert (sent["texts"], sent["input_tokens"], sent["max_spend_usd"]) == (10, 1000, 3)
     assert sent["quality_usd"] == pytest.approx((1000 * 1 + 500 * 4) / 1e6)
+
+
+def test_a_wide_absolute_margin_and_rows_dropped_from_a_price_list_are_warned_of(check, tmp_path):
+    (file := tmp_path / "ours.csv").write_text("id,price\n,USD\na,1/hour\n")
+    checked = check(gates=[{"set": "docs", "metric": "perplexity", "within": 2}], price_lists=[str(file)])
+    assert checked.warnings[-2].endswith("write within: 2%.")
+    assert checked.warnings[-1] == "ours.csv: Dropped 1 row with no id (line 2)."

@@ -22,7 +22,8 @@ variants: [{endpoint: "http://127.0.0.1:1/v1", launch: serve --port 1, timeout: 
 variants: [{precision: q8_0, kv_cache: Q8_0, device: CUDA, gpu_layers: }]
 reference: {name: big, precision: f16}
 sets: [{kind: Classify, path: a.csv, limit: 2k, labels: {0: bad}}]
-gates: [{set: a, metric: F1, within: 0.02}, {set: a, metric: "evaluate:meteor", at_least: 70%}]
+{sets: [{kind: generate, path: a, metrics: ["evaluate:meteor"]}], gates: [{set: a, metric: F1, within: 0.02}]}
+gates: [{set: text, metric: Top1-Agreement, at_least: 70%}]
 workload: {rate: 2/s, peak: 300 per minute, input_tokens: 1k, output_tokens: 0}
 workload: {bulk: {items: 2M, deadline: 8h}}
 workload:
@@ -43,6 +44,7 @@ machine: {price: 20}
 sets: [{kind: prose, path: a.txt}]
 sets: [{kind: text}]
 keep: 0
+growth: 20
 """
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from evalkit.cost import check_offers
 from evalkit.cost.listings import resolve_offers
 from evalkit.errors import InputError, StageError
 from evalkit.inputs.items import ReferenceSet
@@ -58,7 +57,7 @@ def validate(given: Study, measuring: bool = True) -> Checked:
     lineup = resolve(given)
     study = lineup.study
     sets = own_sets or [load_set(spec, study.seed) for spec in study.sets]
-    check_offers(study)
+    price_notes = resolve_offers(study).notes
     token_prices(study)
     for variant in study.variants:
         for data in sets:
@@ -73,7 +72,12 @@ def validate(given: Study, measuring: bool = True) -> Checked:
         gates = [_default_gate(data, lineup, windows.get(data.spec.name, {})) for data in sets]
         study = build_study({**study.dump(), "gates": [gate.dump() for gate in gates]})
         defaults.append("gates: " + "; ".join(f"{gate.metric} on {gate.set} {gate.rule}" for gate in gates))
-    advice = [*_small_sets(study, sets, windows), *_long_requests(lineup)]
+    advice = [
+        *_small_sets(study, sets, windows),
+        *_long_requests(lineup),
+        *_wide_margins(study),
+        *price_notes,
+    ]
     return Checked(study, lineup, defaults, sets, windows, log, advice, [*_overlaps(study, sets)])
 
 
@@ -182,6 +186,19 @@ def _small_sets(
     for gate in study.gates if len(study.variants) > 1 else ():
         if warning := size_warning(gate, counts[gate.set], windows=gate.set in windows):
             yield warning
+
+
+def _wide_margins(study: Study) -> Iterator[str]:
+    for gate in study.gates:
+        if (
+            isinstance(gate.within, float)
+            and gate.within >= 1
+            and not gate.metric.startswith(EVALUATE_PREFIX)
+        ):
+            yield (
+                f"The gate on {gate.set} lets {gate.metric} rise by {gate.within:g} in its own unit. "
+                f"For {gate.within:g}% of the reference's, write within: {gate.within:g}%."
+            )
 
 
 def _overlaps(study: Study, sets: list[ReferenceSet]) -> Iterator[str]:

@@ -27,10 +27,15 @@ class Offers(NamedTuple):
     benches: dict[str, LlamaBench]  # by offer
     taken: dict[str, Any]  # what came from files, kept in the manifest so that the run folder stands alone
 
+    @property
+    def notes(self) -> list[str]:
+        """What was dropped or assumed in reading the price lists."""
+        return list(self.taken["notes"])
+
 
 @cache
 def _catalog() -> dict[str, Listing]:
-    listings = read_price_list(CATALOG)
+    listings = read_price_list(CATALOG).listings
     return {name.partition("/")[2]: listing for name, listing in listings.items()} | listings
 
 
@@ -44,6 +49,10 @@ def _filled(given: dict[str, Any], listing: Listing, where: str) -> Offer:
         if not spot_price:
             raise InputError(f"{where}: '{given['catalog']}' has no spot price. Give one as 'price'.")
         listing["price"] = spot_price
+    elif listing.get("price", "") is None:
+        raise InputError(
+            f"{where}: {listing['source']} lists '{given['catalog']}' with no price. Give the offer its own."
+        )
     try:
         return Offer.model_validate(listing | given)
     except ValidationError as error:
@@ -80,13 +89,15 @@ def resolve_offers(study: Study, run: Run | None = None) -> Offers:
     kept = manifest.get(MANIFEST_KEY, {})
     files = [Path(file) for file in study.price_lists]
     present = [file for file in files if file.exists() or MANIFEST_KEY not in manifest]
-    listings = dict(_catalog())
-    for file in reversed(present):
-        listings |= read_price_list(file)
+    listings, notes = dict(_catalog()), list[str]()
+    for price_list in map(read_price_list, reversed(present)):
+        listings |= price_list.listings
+        notes += price_list.notes
     if present != files:
         listings |= kept["prices"]
+        notes += kept.get("notes", [])
 
-    taken: dict[str, Any] = {"prices": {}, "llama_bench": {}}
+    taken: dict[str, Any] = {"prices": {}, "llama_bench": {}, "notes": list(dict.fromkeys(notes))}
     offers, benches = [], {}
     for entry in (study.machine, *study.offers):
         where = "machine" if entry is study.machine else f"offers.{entry.name}"

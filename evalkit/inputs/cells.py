@@ -73,16 +73,17 @@ def parse_numbers(
     else:
         texts = as_texts(cells)
         if not texts.str.fullmatch("[0-9]*").all():
-            texts = _with_decimal_point(texts, where, decimal_mark, whole)
+            texts = with_decimal_point(texts, where, decimal_mark, whole)
         numbers = texts.mask(texts == "").astype("float64[pyarrow]").to_numpy(dtype=float, na_value=np.nan)
     if (infinite := np.isinf(numbers)).any():
         raise InputError(f"{where(int(infinite.argmax()))}: the number is infinite. Correct or empty it.")
     return numbers
 
 
-def _with_decimal_point(
+def with_decimal_point(
     written: pd.Series, where: Callable[[int], str], decimal_mark: Callable[[str], str | None], whole: bool
 ) -> pd.Series:
+    """The numbers' own digits, written like 1234.5."""
     texts = written.str.replace("−", "-").str.replace(r"^(?:US)?\$ ?([0-9.])", r"\1", regex=True)
     texts = texts.str.replace("[ \u00a0\u202f'’]([0-9]{3})", r"\1", regex=True)
     misfits = {mark: ~texts.str.fullmatch(f"(?:{form})?").to_numpy() for mark, form in _WRITTEN_WITH.items()}

@@ -61,6 +61,10 @@ NAMES: dict[str, dict[str, tuple[str, ...]]] = {
     },
 }  # fmt: skip
 LABEL = {"choice": "answer", "generate": "reference", "classify": "label", "similarity": "score"}
+# What numpy prints unlike Python: no comma between texts or mappings, and array(..., dtype=...) around a list.
+_NUMPY_PRINTS = re.compile(
+    r"""(?s)(?<!\\)('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?|array\(|(?<=\])(?:,\s*dtype=[^)]{1,20})?\)"""
+)
 _ID_NAMES = ("id", "idx", "uid", "qid", "question_id", "item_id")
 
 
@@ -99,10 +103,17 @@ def clean(cell: Any) -> str:
     return text if "\n" in text and not text.isspace() else text.strip()
 
 
+def _python_value(text: str) -> Any:
+    """Python would join the texts in ['a' 'b'], which is how pandas saves a list that came from Parquet."""
+    return ast.literal_eval(
+        _NUMPY_PRINTS.sub(lambda found: (found[1] or "") + ("," if found[2] else ""), text)
+    )
+
+
 def decoded(cell: Any) -> Any:
     """The list or mapping in a CSV cell, as JSON or as pandas writes it; any other cell as it is."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_value):
             try:
                 with warnings.catch_warnings(action="ignore"):
                     return parse(cell.strip())

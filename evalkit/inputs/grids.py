@@ -132,6 +132,21 @@ def _one_row_a_line(grid: Grid) -> bool:
     return len(np.unique(widths[~blank])) == 1
 
 
+def _unless_quotes_are_stray(quoted: Grid, data: bytes) -> Grid:
+    """In a TSV file without quoting, two stray quotes can pass for one cell that spans lines."""
+    spans, indented = (pc.match_substring(quoted.rows.values, sign) for sign in ("\n", "\n\t"))
+    if not pc.any(spans).as_py() or pc.any(indented).as_py():
+        return quoted
+    if not _one_row_a_line(plain := _split_plain(data, "\t")):
+        return quoted
+    line = quoted.lines[pc.list_parent_indices(quoted.rows).filter(spans)[0].as_py()]
+    note = (
+        f"Every line is a whole row, so the quote on line {line} was read as text. "
+        "If it opens a cell of several lines, save the file as CSV."
+    )
+    return plain._replace(notes=[note])
+
+
 def split_text(path: Path, data: bytes, expected: set[str]) -> Grid:
     """`data` is UTF-8."""
     if hint := re.match(rb"sep=([\t;|,])\n", data, re.IGNORECASE):  # written for Excel
@@ -150,9 +165,7 @@ def split_text(path: Path, data: bytes, expected: set[str]) -> Grid:
             f"{path}, line {_bad_quote_line(data, delimiter)}: a quoted cell does not end in a quote. "
             'Close it, and write a quote inside it as "".'
         ) from None
-    # In a TSV file without quoting, two stray quotes can pass for one cell that spans rows.
-    spans_rows = delimiter == "\t" and pc.any(pc.match_substring(grid.rows.values, "\n")).as_py()
-    return plain if spans_rows and _one_row_a_line(plain := _split_plain(data, delimiter)) else grid
+    return _unless_quotes_are_stray(grid, data) if delimiter == "\t" else grid
 
 
 def _sheets(path: Path, data: bytes) -> Iterator[tuple[str, list[list[str]]]]:

@@ -3,9 +3,8 @@
 import contextlib
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,12 +12,14 @@ import pandas as pd
 from evalkit.content import decode, read_bytes
 from evalkit.errors import InputError, suggest
 from evalkit.inputs.cells import as_texts, marks_shown
+from evalkit.inputs.columns import clean
 from evalkit.inputs.table import Table, is_packed_table, parse_table
 from evalkit.inputs.times import parse_days
 
 CATALOG = Path(__file__).with_name("catalog.csv")
 
-Listing = dict[str, Any]  # keys of an offer as a study writes them, and `spot_price`
+# Keys of an offer as a study writes them, and `spot_price`. `price` is None where a vendor's list has none.
+Listing = dict[str, Any]
 
 _OWN_COLUMNS = (
     "basis", "price", "spot_price", "input_price", "output_price", "vcpus", "cpu_baseline", "ram", "gpu",
@@ -29,23 +30,30 @@ _WORDS = ("id", "basis", "gpu", "date", "source")
 _QUANTITY = r"(?s)^(\$? ?)([0-9][0-9.,]*|)(.*)$"
 
 
-def read_price_list(path: Path) -> dict[str, Listing]:
-    """Listings by id. Their values are checked when an offer takes them, since a list may hold thousands."""
+class PriceList(NamedTuple):
+    listings: dict[str, Listing]  # by id
+    notes: list[str]  # what was dropped or assumed, each with the file's name
+
+
+def read_price_list(path: Path) -> PriceList:
+    """A listing's values are checked when an offer takes it, since a list may hold thousands."""
     data = read_bytes(path)
     if not is_packed_table(data):
         text = decode(path, data).text
         by_name = path.suffix.lower() == ".json" and not re.search(r'(?i)"(id|InstanceType)"', text)
         if by_name or (text.lstrip().startswith("{") and '"input_cost_per_token"' in text):
-            return _litellm(path, text)
+            return PriceList(_litellm(path, text), [])
     table = parse_table(path, data, ("id", "InstanceType", "vCPUs", *_OWN_COLUMNS))
     if table.column("InstanceType"):
-        return _skypilot(table)
-    if not table.column("id"):
+        listings = _skypilot(table)
+    elif table.column("id"):
+        listings = _own(table)
+    else:
         raise InputError(
             f"{path}: a price list has a column 'id' (with 'price', 'vcpus', 'ram' ...), or 'InstanceType' "
             "as SkyPilot's catalogs do."
         )
-    return _own(table)
+    return PriceList(listings, [f"{path.name}: {note}" for note in table.notes])
 
 
 def _with_decimal_points(table: Table, column: str, texts: pd.Series) -> pd.Series:
@@ -53,8 +61,7 @@ def _with_decimal_points(table: Table, column: str, texts: pd.Series) -> pd.Seri
     sign, amounts, unit = (part for _, part in texts.str.extract(_QUANTITY).items())
     if table.delimiter != ";" and "," not in marks_shown(amounts):
         return texts
-    numbers = replace(table, frame=table.frame.assign(**{column: amounts})).numbers(column)
-    return sign + pd.Series(numbers).map("{:.12g}".format).mask(amounts == "", "") + unit
+    return sign + table.number_texts(column, amounts) + unit
 
 
 def _iso_dates(table: Table, column: str, texts: pd.Series) -> pd.Series:
@@ -74,11 +81,16 @@ def _own(table: Table) -> dict[str, Listing]:
             if key == "date":
                 texts = _iso_dates(table, column, texts)
             columns[key] = texts if key in _WORDS else _with_decimal_points(table, column, texts)
+    read = set(map(table.column, columns))
+    if unread := [column for column in table.frame.columns if column not in read]:
+        table.notes.append(f"Columns that were not read: {', '.join(unread[:20])}.")
+    if len(nameless := np.flatnonzero(columns["id"] == "")):  # such as a heading or a row of units
+        table.notes.append(table.dropped(nameless, "with no id"))
     listings = {}
     for row in pd.DataFrame(columns).to_dict("records"):
         cells: Listing = {str(key): text for key, text in row.items() if text}
         if not (name := cells.pop("id", None)):
-            continue  # a heading or a row of units, which no offer can name
+            continue
         if name in listings:
             raise InputError(f"{path}: two rows have the id '{name}'. Remove or rename one.")
         basis = cells.pop("basis", "rental").lower()
@@ -95,7 +107,7 @@ def _skypilot(table: Table) -> dict[str, Listing]:
 
     def texts(name: str) -> list[str]:
         column = table.column(name)
-        return list(table.frame[column].astype("string").fillna("")) if column else [""] * len(table.frame)
+        return list(map(clean, table.frame[column])) if column else [""] * len(table.frame)
 
     def numbers(name: str) -> np.ndarray:
         column = table.column(name)
@@ -107,12 +119,14 @@ def _skypilot(table: Table) -> dict[str, Listing]:
         numbers, ("Price", "SpotPrice", "vCPUs", "MemoryGiB", "AcceleratorCount")
     )
     instance, region, gpu, details = map(texts, ("InstanceType", "Region", "AcceleratorName", "GpuInfo"))
+    if hostless := [row for row, name in enumerate(instance) if not name]:  # GPUs that are priced apart
+        table.notes.append(table.dropped(hostless, "with no InstanceType"))
     listings: dict[str, Listing] = {}
-    for row in np.argsort(price, kind="stable"):
-        if not instance[row] or not price[row] > 0:  # a GPU that is priced apart from its host; not on sale
+    for row in np.argsort(np.where(price > 0, price, np.inf), kind="stable"):
+        if not instance[row]:
             continue
         listing: Listing = {
-            "price": f"{price[row]}/hour",
+            "price": f"{price[row]}/hour" if price[row] > 0 else None,
             "source": f"{table.path.name} {region[row]}".strip(),
         }
         if spot[row] > 0:
@@ -138,7 +152,7 @@ def _litellm(path: Path, text: str) -> dict[str, Listing]:
         models = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: cannot be read as JSON ({error}). Download it again.") from None
-    listings = {}
+    listings: dict[str, Listing] = {}
     for name, model in models.items() if isinstance(models, dict) else ():
         if name == "sample_spec" or not isinstance(model, dict):
             continue
@@ -147,9 +161,9 @@ def _litellm(path: Path, text: str) -> dict[str, Listing]:
             for side in ("input", "output")
             if isinstance(usd := model.get(f"{side}_cost_per_token"), int | float)
         }
-        if model.get("input_cost_per_token") and prices:  # 0 there means billed some other way, not free
-            listings[name] = {**prices, "source": path.name}
-    if not listings:
+        priced = "input_price" in prices and model["input_cost_per_token"]  # 0 means billed some other way
+        listings[name] = {"source": path.name, **(prices if priced else {"price": None})}
+    if not any("input_price" in listing for listing in listings.values()):
         raise InputError(
             f"{path}: no model has an 'input_cost_per_token', so it is not LiteLLM's price file."
         )

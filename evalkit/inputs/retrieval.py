@@ -95,6 +95,9 @@ def read_retrieval(folder: Path, spec: SetSpec) -> ReferenceSet:
     qrels_file = _file(folder, "qrels/test", "qrels/dev", "qrels", "qrels/*")
     files = [corpus_file, queries_file, *filter(None, [qrels_file])]
     tables = [read_table(file, expected=[*_EXPECTED, *spec.columns.values()]) for file in files]
+    for ours, theirs in spec.columns.items():  # one name serves all three files, so any may have it
+        if not any(table.column(theirs) for table in tables):
+            tables[0 if ours in ("id", "text") else -1].mapped(ours, theirs)
     corpus, queries = _texts(tables[0], spec.columns), _texts(tables[1], spec.columns)
     relevant = _grades(tables[2], spec.columns) if qrels_file else {}
     notes = [f"{table.path.name}: {note}" for table in tables for note in table.notes]

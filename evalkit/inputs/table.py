@@ -11,13 +11,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalkit.content import check_shape, check_unpacked, decode, read_bytes, read_text
+from evalkit.content import check_shape, check_unpacked, decode, read_bytes
 from evalkit.errors import InputError, suggest
-from evalkit.inputs.cells import as_text, fold, key, marks_shown, parse_numbers
+from evalkit.inputs.cells import as_text, fold, key, marks_shown, parse_numbers, with_decimal_point
 from evalkit.inputs.grids import HEAD_ROWS, ROW_TYPE, Grid, find_header, read_workbook, split_text
 from evalkit.inputs.records import is_json, read_flat_lines, read_records
-
-__all__ = ["Table", "is_packed_table", "parse_table", "read_table", "read_text"]
 
 MAX_COLUMNS = 2_000
 _BATCH_ROWS = 20_000
@@ -66,6 +64,10 @@ class Table:
         return parse_numbers(
             self.frame[column], lambda row: self.where(row, column), self._decimal_mark, whole
         )
+
+    def number_texts(self, column: str, amounts: pd.Series) -> pd.Series:
+        """`amounts`, the numbers within a column's cells, written like 1234.5."""
+        return with_decimal_point(amounts, lambda row: self.where(row, column), self._decimal_mark, False)
 
     def dropped(self, rows: Collection[int], why: str) -> str:
         """The note for rows that are left out."""

@@ -20,6 +20,8 @@ from pydantic import (
 from evalkit import units
 from evalkit.errors import suggest
 
+NO_BREAK_CURE = "Replace the no-break spaces, which pasted text brings, with plain ones."
+
 
 class Settings(BaseModel):
     """A field's name carries its unit, and its alias is the key that a study file uses."""
@@ -45,7 +47,9 @@ class Settings(BaseModel):
         """YAML makes keys of several slips, for which the nearest key would be a false lead."""
         if re.match(r"\d", key):
             return "Within braces a comma ends a value. Write numbers like 10000 or 0.5."
-        if re.match(r"\w+[:=\xa0]", key):
+        if "\xa0" in key:
+            return NO_BREAK_CURE
+        if re.match(r"\w+[:=]", key):
             return "Write a colon and a plain space after a key."
         for name, field in cls.model_fields.items():
             inner = type(field.default).model_fields if isinstance(field.default, Settings) else {}
@@ -68,8 +72,9 @@ def beside_study(path: str, info: ValidationInfo) -> str:
     return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111 (Path raises on ~$log.xlsx)
 
 
-def _written(template: str) -> PlainSerializer:
-    return PlainSerializer(template.format, return_type=str)
+def _written(unit: str) -> PlainSerializer:
+    """1.125 is stored as 1.1250, which no reader takes for a thousand."""
+    return PlainSerializer(lambda value: re.sub(r"^[1-9]\d{0,2}\.\d{3}$", r"\g<0>0", repr(value)) + unit, str)
 
 
 def _folded(word: object) -> object:
@@ -83,11 +88,18 @@ Name = Annotated[
     AfterValidator(lambda name: unicodedata.normalize("NFC", name)),  # é is one character or two
 ]
 Location = Annotated[str, StringConstraints(min_length=1), AfterValidator(beside_study)]
-Seconds = Annotated[float, BeforeValidator(units.parse_duration_s), _written("{!r}s")]
-Rate = Annotated[float, BeforeValidator(units.parse_rate_rps), _written("{!r}/s")]
-UsdPerMonth = Annotated[float, BeforeValidator(units.parse_usd_per_month), _written("{!r}/month")]
-UsdPerMtok = Annotated[float, BeforeValidator(units.parse_usd_per_mtok), _written("{!r}/Mtok")]
+Seconds = Annotated[float, BeforeValidator(units.parse_duration_s), _written("s")]
+Rate = Annotated[float, BeforeValidator(units.parse_rate_rps), _written("/s")]
+UsdPerMonth = Annotated[float, BeforeValidator(units.parse_usd_per_month), _written("/month")]
+UsdPerMtok = Annotated[float, BeforeValidator(units.parse_usd_per_mtok), _written("/Mtok")]
 Usd = Annotated[float, BeforeValidator(units.parse_usd)]
-Bytes = Annotated[int, BeforeValidator(units.parse_bytes), _written("{}B")]
+Bytes = Annotated[int, BeforeValidator(units.parse_bytes), _written("B")]
+BytesPerS = Annotated[int, BeforeValidator(units.parse_bytes_per_s), _written("B")]
+Number = Annotated[float, BeforeValidator(units.parse_number)]
 Count = Annotated[int, BeforeValidator(units.parse_count)]
 Fraction = Annotated[float, BeforeValidator(units.parse_fraction)]
+Increase = Annotated[
+    float,
+    BeforeValidator(units.parse_increase),
+    PlainSerializer(lambda part: part if part < 1 else f"{part * 100:.15g}%", float | str),
+]

@@ -2,7 +2,9 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,11 @@ from pydantic import ValidationError
 from evalkit.content import decode
 from evalkit.errors import InputError
 from evalkit.run import Run
+from evalkit.study.fields import NO_BREAK_CURE
 from evalkit.study.settings import Study
 
 MAX_FILE_BYTES = 10**6
-MAX_VALUES = 100_000  # with aliases expanded
+MAX_VALUES = 100_000  # with aliases expanded; a text counts as one for every 100 characters
 _YAML_CURES = {
     "'\\t'": "Indent with spaces, not tabs.",
     "'`'": "Remove the lines of backticks.",
@@ -28,8 +31,15 @@ _YAML_CURES = {
 Overrides = Mapping[str, Any] | Iterable[str] | str | None
 
 
+class _ThreeDecimals(float):
+    """Shows as it was written, so that a quantity's reader can tell 1.000 from 1."""
+
+    def __str__(self) -> str:
+        return f"{self:.3f}"
+
+
 class _Loader(yaml.SafeLoader):
-    """YAML without its two silent misreads: a repeated key, and `no` or `007` as anything but text."""
+    """YAML without its silent misreads: a repeated key, `no` or `007` as anything but text, and 1.000 as 1."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -47,25 +57,33 @@ class _Loader(yaml.SafeLoader):
         plain = node.value.lstrip("+-").replace("_", "")
         return int(node.value) if plain.isdigit() and str(int(plain)) == plain else node.value
 
+    def float_as_written(self, node: Any) -> float:
+        number = self.construct_yaml_float(node)
+        return _ThreeDecimals(number) if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", node.value) else number
+
 
 _Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.bool_or_text)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.int_or_text)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.float_as_written)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)  # type: ignore[type-var]
 
 
 def _parse(text: str, where: str) -> Any:
     try:
-        _refuse_bombs(yaml.compose(text, _Loader), where)
-        content = yaml.load(text, _Loader)
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        _refuse_bombs(root, where)
+        return None if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cure = next(cure for sign, cure in _YAML_CURES.items() if sign in str(error.problem))
+        if cure == _YAML_CURES[""] and "\xa0" in text:
+            cure = NO_BREAK_CURE
         raise InputError(f"{where}{line}: {str(error.problem).removeprefix('but ')}. {cure}") from None
     except RecursionError:
         raise InputError(f"{where}: the YAML is nested too deeply. Check its brackets.") from None
     except (yaml.YAMLError, ValueError):
         raise InputError(f"{where}: cannot be read as YAML.") from None
-    return content
 
 
 def _refuse_bombs(root: yaml.Node | None, where: str) -> None:
@@ -74,8 +92,10 @@ def _refuse_bombs(root: yaml.Node | None, where: str) -> None:
     while pending:
         node = pending.pop()
         if isinstance(node, yaml.CollectionNode):
-            pending += [entry[1] if isinstance(entry, tuple) else entry for entry in node.value]
+            pending += chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
             values += len(node.value)
+        elif node is not None:
+            values += len(node.value) // 100
         if values > MAX_VALUES:
             raise InputError(f"{where}: expands to more than {MAX_VALUES:,} values. Remove nested aliases.")
 

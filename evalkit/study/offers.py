@@ -8,10 +8,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from evalkit.study.fields import (
     Bytes,
+    BytesPerS,
     Folded,
     Fraction,
+    Increase,
     Location,
     Name,
+    Number,
     Rate,
     Seconds,
     Settings,
@@ -23,6 +26,7 @@ from evalkit.units import MONTH_S, parse_usd_per_month
 
 GateName = Annotated[Literal["quality", "memory", "latency", "availability"], Folded]
 
+_MOST_USD_PER_KWH = 5
 _RENTED_ONLY = ("price", "spot", "scale_to_zero", "billing_step")
 _MACHINES_ONLY = (*_RENTED_ONLY, "owned", "share", "capacity", "llama_bench", "vcpus", "gpu")
 
@@ -48,7 +52,7 @@ def _low_first(ends: tuple[float, float]) -> tuple[float, float]:
 
 Price = Annotated[str, BeforeValidator(_readable_price)]  # kept as written: its unit says how it is billed
 UsdRange = Annotated[tuple[Usd, Usd], BeforeValidator(_both_ends), AfterValidator(_low_first)]
-FractionRange = Annotated[tuple[Fraction, Fraction], BeforeValidator(_both_ends), AfterValidator(_low_first)]
+IncreaseRange = Annotated[tuple[Increase, Increase], BeforeValidator(_both_ends), AfterValidator(_low_first)]
 
 
 class Owned(Settings):
@@ -56,9 +60,9 @@ class Owned(Settings):
 
     purchase_usd: Usd = Field(alias="purchase")
     replace_after_s: Seconds = Field(36 * MONTH_S, alias="replace_after", ge=MONTH_S)
-    watts: float | None = Field(None, gt=0)
+    watts: Number | None = Field(None, gt=0)
     usd_per_kwh: UsdRange | None = Field(None, alias="energy_price")
-    cooling: Fraction = 0.0  # on top of the machine's own power
+    cooling: Increase = 0.0  # on top of the machine's own power
     support_usd_per_month: UsdPerMonth = Field(0.0, alias="support")
     software_usd_per_month: UsdPerMonth = Field(0.0, alias="software")
     engineering_usd_per_month: UsdPerMonth = Field(0.0, alias="engineering")
@@ -67,6 +71,8 @@ class Owned(Settings):
     def _power_has_a_price(self) -> "Owned":
         if (self.watts is None) != (self.usd_per_kwh is None):
             raise ValueError("give 'watts' and 'energy_price' (dollars a kWh) together.")
+        if self.usd_per_kwh and (usd := self.usd_per_kwh[1]) > _MOST_USD_PER_KWH:
+            raise ValueError(f"'energy_price' is in dollars a kWh. For {usd:g} cents, write {usd / 100:g}.")
         return self
 
 
@@ -100,8 +106,8 @@ class Machine(Settings):
     gpu: str | None = None
     gpus: int = Field(1, gt=0)
     gpu_memory_bytes: Bytes | None = Field(None, alias="gpu_memory", gt=0)  # of one GPU
-    bandwidth_bytes_per_s: Bytes | None = Field(None, alias="memory_bandwidth", gt=0)
-    tflops: float | None = Field(None, gt=0)
+    bandwidth_bytes_per_s: BytesPerS | None = Field(None, alias="memory_bandwidth", gt=0)
+    tflops: Number | None = Field(None, gt=0)
     assume: list[GateName] = Field(default_factory=list)
 
     @model_validator(mode="after")

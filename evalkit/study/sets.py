@@ -28,6 +28,7 @@ METRICS: dict[str, tuple[str, ...]] = {
 LOWER_IS_BETTER = {
     "perplexity", "bits_per_byte", "kl_divergence", "kl_divergence_p99", "flip_rate", "flips_to_wrong",
 }  # fmt: skip
+DEFAULT_SET = {"name": "text", "kind": "text", "path": "builtin:python-docs"}  # of a study with no `sets`
 EVALUATE_PREFIX = "evaluate:"  # evaluate:MODULE, or evaluate:MODULE:KEY where it returns several figures
 _FRACTIONS = {metric for metrics in METRICS.values() for metric in metrics} - {
     "perplexity", "bits_per_byte", "kl_divergence", "kl_divergence_p99",
@@ -63,9 +64,9 @@ class SetSpec(Settings):
     limit: Count | None = Field(None, gt=0)
     order: Annotated[Literal["shuffle", "file"], Folded] = "shuffle"
     columns: dict[str, str] = Field(default_factory=dict)  # our name for a column -> the file's
-    window: int = Field(512, ge=8)
+    window: Count = Field(512, ge=8)
     metrics: list[str] = Field(default_factory=lambda: ["f1", "exact_match", "rouge_l", "chrf"], min_length=1)
-    max_tokens: int = Field(128, gt=0)
+    max_tokens: Count = Field(128, gt=0)
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     template: str | None = None
     few_shot: int = Field(0, ge=0)
@@ -121,8 +122,11 @@ class Gate(Settings):
         if [self.within, self.at_least, self.at_most].count(None) != 2:
             raise ValueError("give exactly one of 'within', 'at_least' and 'at_most'.")
         bound = 0 if self.relative else self.margin or self.at_least or self.at_most or 0
-        if self.metric in _FRACTIONS and bound > 1:  # such a gate would always pass, or never
-            raise ValueError(f"{self.metric} runs from 0 to 1. For {bound:g} points, write {bound / 100:g}.")
+        decided = bound > 1 or (bound == 1 and self.at_least is None)  # it would always pass, or never
+        if self.metric in _FRACTIONS and decided:
+            raise ValueError(f"{self.metric} runs from 0 to 1. For {bound:g} in 100, write {bound / 100:g}.")
+        if self.metric == "perplexity" and self.at_most is not None and self.at_most < 1:
+            raise ValueError("perplexity is never below 1. For a rise over the reference, write within: 2%.")
         return self
 
     @property

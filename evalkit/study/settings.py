@@ -8,10 +8,12 @@ from pydantic import Field, ValidationInfo, model_validator
 from evalkit.errors import suggest
 from evalkit.study.fields import Folded, Fraction, Location, Name, Settings
 from evalkit.study.nodes import NodeKind
-from evalkit.study.offers import Availability, FractionRange, Machine, Offer
-from evalkit.study.sets import METRICS, Gate, SetSpec
+from evalkit.study.offers import Availability, IncreaseRange, Machine, Offer
+from evalkit.study.sets import DEFAULT_SET, METRICS, Gate, SetSpec
 from evalkit.study.variants import Device, ModelLocation, Variant
 from evalkit.study.workload import Slo, Speed, Workload
+
+MAX_GROWTH = 10.0
 
 
 class ReportSettings(Settings):
@@ -34,7 +36,7 @@ class Study(Settings):
     offers: list[Offer] = Field(default_factory=list)
     price_lists: list[Location] = Field(default_factory=list)  # searched before the built-in catalog
     availability: Availability = Availability()
-    growth: FractionRange = (0.0, 0.0)  # of traffic in a year, low and high, for the five-year cost
+    growth: IncreaseRange = (0.0, 0.0)  # of traffic in a year, low and high, for the five-year cost
     max_utilization: Fraction = Field(0.7, gt=0, le=1)
     routing: Annotated[Literal["round_robin", "random"], Folded] = "round_robin"
     self_hosted_only: bool = False
@@ -87,12 +89,14 @@ class Study(Settings):
                 raise ValueError(f"variants: '{variant.name}' has no model. Add 'model' to it or the study.")
         if (self.sets or self.gates) and not (self.model or self.variants):
             raise ValueError("'sets' and 'gates' need a 'model' or 'variants' to be measured on.")
-        if self.sets:  # else the built-in text is filled in first, and this runs again
+        if self.growth[1] > MAX_GROWTH:
+            raise ValueError(f"growth: over {MAX_GROWTH:,.0%} a year, which is the limit. Lower it.")
+        if self.model or self.variants:
             self._check_gates()
         return self
 
     def _check_gates(self) -> None:
-        sets = {spec.name: spec for spec in self.sets}
+        sets = {spec.name: spec for spec in self.sets or [SetSpec.model_validate(DEFAULT_SET)]}
         for index, gate in enumerate(self.gates):
             if gate.set not in sets:
                 raise ValueError(f"gates.{index}: there is no set '{gate.set}'. {suggest(gate.set, sets)}")

@@ -22,8 +22,8 @@ GGUF_BITS = {
     "q2_0": 2.8,
 }  # fmt: skip
 NEEDS_IMATRIX = {"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s"}
-_ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "float32": "fp32", "float16": "fp16",
-            "bfloat16": "bf16"}  # fmt: skip
+ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "float32": "fp32", "float16": "fp16",
+           "bfloat16": "bf16"}  # fmt: skip
 _GGUF_ONLY = ("kv_cache", "imatrix", "calibration", "gpu_layers")
 _ENDPOINT_ONLY = ("api_key_env", "launch", "api", "task", "max_spend", "extra_body")
 
@@ -134,7 +134,7 @@ def _refuse(given: dict[str, Any], keys: tuple[str, ...], why: str) -> None:
 
 def _precision(written: str, runtime: object) -> tuple[str, str]:
     precision = written.strip().lower().replace("-", "_")
-    precision = _ALIASES.get(precision, precision)
+    precision = ALIASES.get(precision, precision)
     if precision not in TORCH_BITS | GGUF_BITS:
         raise ValueError(f"unknown precision '{written}'. {suggest(precision, TORCH_BITS | GGUF_BITS)}")
     natural = "transformers" if precision in TORCH_BITS else "llama.cpp"

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from evalkit.errors import InputError
-from evalkit.study.fields import Count, Location, Name, Rate, Seconds, Settings
+from evalkit.study.fields import Count, Location, Name, Number, Rate, Seconds, Settings
 
 MAX_RATE_RPS = 1e6
 MAX_TOKENS = 10**8  # in one request
@@ -27,8 +27,8 @@ class Bulk(Settings):
 
 
 class Workload(Settings):
-    rate_rps: Rate | None = Field(None, alias="rate", gt=0, le=MAX_RATE_RPS)
-    peak_rps: Rate | None = Field(None, alias="peak", gt=0, le=MAX_RATE_RPS)
+    rate_rps: Rate | None = Field(None, alias="rate", gt=0)
+    peak_rps: Rate | None = Field(None, alias="peak", gt=0)
     hours_per_week: float = Field(168, gt=0, le=168)  # business hours: `rate` holds in them, none outside
     log: Location | None = None
     columns: dict[str, str] = Field(default_factory=dict)  # time, input_tokens, output_tokens -> the log's
@@ -39,6 +39,13 @@ class Workload(Settings):
     input_tokens: Count = Field(128, gt=0, le=MAX_TOKENS)  # also for a log that has no token counts
     output_tokens: Count = Field(32, ge=0, le=MAX_TOKENS)
     prompts: Name | None = None  # a set whose prompts are sent in the load tests
+
+    @field_validator("rate_rps", "peak_rps")
+    @classmethod
+    def _within_limit(cls, rps: float) -> float:
+        if rps > MAX_RATE_RPS:
+            raise ValueError(f"this is {_TOO_FAST}. Check the number and its unit.")
+        return rps
 
     @model_validator(mode="after")
     def _one_source(self) -> "Workload":
@@ -88,8 +95,8 @@ class Speed(Settings):
     threads: int | None = Field(None, gt=0, le=1024)
     slots: int | None = Field(None, gt=0, le=256)  # requests in one batch
     context: Count | None = Field(None, ge=16)  # tokens for each request, prompt and answer together
-    step_tokens: int = Field(2048, ge=256)
+    step_tokens: Count = Field(2048, ge=256)
     batch_wait_s: Seconds = Field(0.0, alias="batch_wait")
     max_requests: Count = Field(2000, gt=0)  # for each trial
     failover: bool = False  # kill each server that evalkit launches under load, and time its recovery
-    watts: float | None = Field(None, gt=0)  # the machine's draw under load, where it cannot be read
+    watts: Number | None = Field(None, gt=0)  # the machine's draw under load, where it cannot be read

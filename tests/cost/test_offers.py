@@ -38,7 +38,7 @@ def resolved(*offers, **keys):
 
 
 def test_every_catalog_entry_has_a_price_a_source_and_a_known_gpu():
-    for offer in resolved(*read_price_list(CATALOG)):
+    for offer in resolved(*read_price_list(CATALOG).listings):
         assert offer.source and (offer.usd_per_month or offer.input_usd_per_mtok)
         assert bool(gpu_of(offer)) == offer.has_gpu
     catalog = pd.read_csv(CATALOG)
@@ -46,10 +46,10 @@ def test_every_catalog_entry_has_a_price_a_source_and_a_known_gpu():
 
 
 def test_the_catalog_agrees_with_its_sources(shared_data):
-    catalog = read_price_list(CATALOG)
+    catalog = read_price_list(CATALOG).listings
     machines = pd.read_csv(shared_data / "prices/hardware_prices.csv")
     machines.index = machines["provider"] + "/" + machines["instance"]
-    apis = read_price_list(shared_data / "prices/litellm_model_prices.json")
+    apis = read_price_list(shared_data / "prices/litellm_model_prices.json").listings
     for name, listing in catalog.items():
         if "input_price" in listing:
             assert all(listing[key] == apis[name][key] for key in ("input_price", "output_price"))
@@ -72,7 +72,10 @@ def test_litellm_prices_are_by_the_token_and_a_price_of_zero_is_not_taken_for_fr
     assert (mini.input_usd_per_mtok, mini.output_usd_per_mtok, mini.source) == (0.15, 0.6, file.name)
     models = {name: model for name, model in json.loads(file.read_text()).items() if isinstance(model, dict)}
     free = {name for name, model in models.items() if model.get("input_cost_per_token") == 0}
-    assert free and not free & read_price_list(file).keys()
+    listings = read_price_list(file).listings
+    assert free and all(
+        listings[name] == {"source": file.name, "price": None} for name in free - {"sample_spec"}
+    )
 
 
 def test_a_listed_purchase_is_spread_over_the_years(empty, tmp_path):

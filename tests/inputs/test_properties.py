@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from evalkit.errors import InputError
@@ -69,13 +69,21 @@ junk = st.lists(st.sampled_from([*WORDS, *KEYS, *',,;\t\n\n"{}[]: ']), max_size=
     st.sampled_from(["\n", "\r\n"]),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
+@example([("a", "if b:\n\tb")], "\t", "utf-8", "\n", csv.QUOTE_MINIMAL)
+@example([("a", "b\na\tb")], "\t", "utf-8", "\n", csv.QUOTE_MINIMAL)
 def test_what_a_csv_writer_saves_is_read_back(rows, delimiter, encoding, line_end, quoting):
     saved = io.StringIO()
     csv.writer(saved, delimiter=delimiter, lineterminator=line_end, quoting=quoting).writerows(
         [("text", "label"), *rows]
     )
     table = parse_table(Path("t"), saved.getvalue().encode(encoding), ["text", "label"])
-    assert list(table.frame.itertuples(index=False, name=None)) == rows
+    lines = filter(None, saved.getvalue().splitlines())
+    spanning = [cell for row in rows for cell in row if "\n" in cell]
+    both_fit = delimiter == "\t" and spanning and all(line.count("\t") == 1 for line in lines)
+    if both_fit and not any("\n\t" in cell for cell in spanning):  # as a TSV file with no quoting would be
+        assert "was read as text" in " ".join(table.notes)
+    else:
+        assert list(table.frame.itertuples(index=False, name=None)) == rows
 
 
 @seeded

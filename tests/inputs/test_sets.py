@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -198,6 +199,17 @@ def test_an_object_as_the_reference_is_json_text(load):
     )
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda texts: texts, lambda texts: {"text": texts, "start": np.int32([1, 2])}]
+)
+def test_lists_read_the_same_once_pandas_has_saved_them_from_parquet_as_csv(load, wrap):
+    answers = ["it's [a] 'b' 'c'", "array(x])"]
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who?"}]
+    row = {"messages": np.array(turns), "answers": wrap(np.array(answers, object))}
+    (item,) = load("generate", pd.DataFrame([row]).to_csv()).items
+    assert (list(item.messages), list(item.references)) == (turns, answers)
+
+
 def test_own_ids_and_groups_are_kept(load):
     loaded = load(
         "classify",
@@ -244,6 +256,8 @@ def test_retrieval_keeps_the_whole_corpus_and_counts_what_does_not_match(save):
     assert loaded.corpus == {"007": "Bond A spy.", "8": "Eight."}
     assert (loaded.total, [item.relevant for item in loaded.items]) == (2, [{"007": 2}])
     assert [note[-2] for note in loaded.notes] == ["1", "1"]
+    with pytest.raises(InputError, match="maps text to 'abstract', but there is no such column"):
+        load_set(loaded.spec.model_copy(update={"columns": {"text": "abstract"}}), 0)
     save("query-id\tcorpus-id\tscore\na\t7\t2\n", "beir/qrels/test.tsv")
     with pytest.raises(InputError, match="ids match"):
         load_set(loaded.spec, 0)
