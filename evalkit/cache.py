@@ -15,9 +15,7 @@ from evalkit.files import cache_dir, locked
 
 class Area(NamedTuple):
     holds: str
-    names: (
-        str  # of its entries. The cache may be put in a folder that holds other things, which are left alone.
-    )
+    names: str  # of its entries; anything else in its folder may be the user's, and is left alone
 
 
 _KEY = "[0-9a-f]{24}"
@@ -69,7 +67,7 @@ def _entry(area: str, name: str, paths: list[Path]) -> Entry:
     stats = {path: path.lstat() for path in [*paths, *inside]}
     files = [stat for path, stat in stats.items() if not path.is_dir()]
     times = [stat.st_mtime for stat in stats.values()]
-    if area in ("states", "hashes"):  # the others are touched when they are used
+    if area == "hashes":  # the others are touched when they are used
         times += [stat.st_atime for stat in files]
     return Entry(area, name, paths, sum(stat.st_size for stat in files), max(times))
 

@@ -35,18 +35,23 @@ def measure(logits: Floats, targets: NDArray[np.int64], reference: Floats | None
             if reference is not None:
                 theirs = reference[rows]
                 their_top, their_log_total = _shift(theirs, weights)
-                gap = np.vecdot(weights, np.subtract(theirs, own, out=theirs)) / np.exp(their_log_total)
+                gap = _weighted_gap(weights, theirs, own) / np.exp(their_log_total)
                 result.kl[rows] = np.maximum(gap + log_total - their_log_total, 0)
                 result.same_top[rows] = top == their_top
 
     threads = host.default_threads()
+    lanes = [range(lane * _TILE_ROWS, count, threads * _TILE_ROWS) for lane in range(threads)]
     with ThreadPoolExecutor(threads) as pool:
-        list(
-            pool.map(
-                tiles, (range(lane * _TILE_ROWS, count, threads * _TILE_ROWS) for lane in range(threads))
-            )
-        )
+        list(pool.map(tiles, lanes))
     return result
+
+
+def _weighted_gap(weights: Floats, theirs: Floats, own: Floats) -> Floats:
+    """A token that the reference rules out adds nothing, also where its logit is minus infinity."""
+    with np.errstate(invalid="ignore"):
+        gaps = np.subtract(theirs, own, out=theirs)
+        total = np.vecdot(weights, gaps)
+        return np.vecdot(weights, np.where(weights == 0, 0, gaps)) if np.isnan(total).any() else total
 
 
 def _shift(logits: Floats, weights: Floats) -> tuple[NDArray[np.int64], NDArray[np.float64]]:

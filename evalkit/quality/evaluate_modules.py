@@ -1,20 +1,27 @@
 """The built-in generation metrics as `evaluate` modules, which need no network.
 
-Importing `evaluate` takes seconds and brings torch with it, so import this only where it is needed.
+Importing `evaluate` takes seconds, so import this only where it is needed.
 """
 
+import sys
 from collections.abc import Callable
 from math import nan
 from types import SimpleNamespace
 from typing import Any
 
-import datasets
-import evaluate
 import numpy as np
-from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import BLEU, CHRF
 
 from evalkit.quality import matching
+
+# For its evaluators, which run models, `evaluate` imports transformers if it can, and so torch and torchao.
+_hidden = sys.modules.setdefault("transformers", None) is None  # type: ignore[arg-type]
+try:
+    import datasets
+    import evaluate
+finally:
+    if _hidden:
+        del sys.modules["transformers"]
 
 
 class _TextMetric(evaluate.Metric):
@@ -62,15 +69,21 @@ class Corpus(_TextMetric):
         return min(self.scorer._compute_score_from_stats(counts.tolist()).score / 100, 1.0)
 
 
+def _rouge_l(output: str, expected: str) -> float:
+    from rouge_score.rouge_scorer import RougeScorer  # brings nltk, which takes seconds
+
+    scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=matching.words))
+    return float(scorer.score(expected, output)["rougeL"].fmeasure)
+
+
 def built_in(name: str) -> BestMatch | Corpus:
     if name in ("bleu", "chrf"):
         return Corpus(BLEU(effective_order=True) if name == "bleu" else CHRF())
-    rouge = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=matching.words))
     matches: dict[str, Callable[[str, str], float]] = {
         "exact_match": matching.exact_match,
         "f1": matching.token_f1,
         "final_number": matching.same_final_number,
-        "rouge_l": lambda output, expected: float(rouge.score(expected, output)["rougeL"].fmeasure),
+        "rouge_l": _rouge_l,
         "valid_json": lambda output, _: float(matching.is_json(output)),
     }
     return BestMatch(matches[name])

@@ -14,7 +14,7 @@ from evalkit.units import show_number
 
 COLUMNS = [*TABLES["gates"].split(), "rule", "reason"]
 MOST_GROWTH = 100  # an estimate at the very bound would call for endless items
-_UNBOUNDED = ("perplexity", "bits_per_byte", "kl_divergence", "kl_divergence_p99")
+_ZERO_FOR_THE_REFERENCE = ("kl_divergence", "kl_divergence_p99", "flip_rate", "flips_to_wrong")
 
 
 class Verdict(NamedTuple):
@@ -49,7 +49,7 @@ def size_warning(gate: Gate, n_items: int, *, windows: bool = False) -> str | No
     With `windows`, the items are the windows of a text that a language model reads.
     """
     name = f"The gate on {gate.set} ({gate.metric} {gate.rule})"
-    room = None if windows else _room(gate)
+    room = _room(gate, windows)
     if room is not None and room <= 0:
         return f"{name} leaves no room for chance, so no number of items can pass it. Loosen the gate."
     least = 2 if room is None or room >= 1 else ceil(log(TAIL) / log(1 - room))
@@ -61,16 +61,15 @@ def size_warning(gate: Gate, n_items: int, *, windows: bool = False) -> str | No
     )
 
 
-def _room(gate: Gate) -> float | None:
+def _room(gate: Gate, windows: bool) -> float | None:
     """The share of unseen bad items that the gate can bear; None where the metric's range is not known."""
-    if gate.metric in _UNBOUNDED or gate.metric.startswith(EVALUATE_PREFIX):
+    if gate.relative and gate.metric in _ZERO_FOR_THE_REFERENCE:
+        return 0
+    if windows or gate.metric.startswith(EVALUATE_PREFIX):
         return None
-    if gate.relative and gate.metric in ("flip_rate", "flips_to_wrong"):
-        return 0  # a share of the reference's flips, and it has none
     room = 1 - gate.at_least if gate.at_least is not None else gate.margin or gate.at_most or 0
-    return room / {"cosine_to_reference": LEAST_UNSEEN_DISTANCE, "spearman": SPEARMAN_SWING}.get(
-        gate.metric, 1
-    )
+    swings = {"cosine_to_reference": LEAST_UNSEEN_DISTANCE, "spearman": SPEARMAN_SWING}
+    return room / swings.get(gate.metric, 1)
 
 
 def _absence(gate: Gate, entry: pd.Series, on_set: pd.DataFrame) -> str:

@@ -86,8 +86,8 @@ def language_recipe(data: ReferenceSet) -> Recipe:
 
 def _most_likely(scores: pd.Series, labels: list[str]) -> list[str]:
     values = np.stack(scores.tolist())
-    if np.isnan(values).any():
-        raise StageError("It gave scores that are not numbers, as a precision does when it overflows.")
+    if not np.isfinite(values.max(axis=1)).all():
+        raise StageError("It gave scores that are not finite, as a precision does when it overflows.")
     return [labels[index] for index in values.argmax(axis=1)]
 
 

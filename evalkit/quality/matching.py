@@ -12,9 +12,17 @@ from decimal import Decimal
 _UNSPACED = re.compile(
     "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af])"
 )
-_PART_OF_NUMBER = re.compile(r"((?<=\d)[./:](?=\d)|(?<![\w)%])-(?=\d))")
-_NUMBER = r"(?:(?<![\w)%])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-_MARKED_NUMBER = re.compile(rf"####[ \t]*\$?({_NUMBER})(?![\d.,]*[.)] +\S)")  # not a heading: #### 1. Step
+_MINUS = r"(?<![\w)%])-"  # and not a hyphen or a subtraction
+_LEADING_POINT = r"(?<![\w.])\."
+_THOUSANDS = r",(?:\d\d,)*\d{3}(?!\d)"  # also as in India: 1,00,000
+_PART_OF_NUMBER = re.compile(
+    rf"((?<=\d)(?!{_THOUSANDS})[^\w\s](?=\d)|{_MINUS}(?=\$?\.?\d)|{_LEADING_POINT}(?=\d))"
+)
+_DIGITS = rf"(?:\d{{1,3}}(?:{_THOUSANDS})+|\d+)(?:\.\d+)?|{_LEADING_POINT}\d+"
+_NUMBER = rf"(?:{_MINUS}\$?)?(?:{_DIGITS})(?:/[1-9]\d*(?![.,/]?\d))?"
+_MARKED_NUMBER = re.compile(rf"####[ \t]*\$?({_NUMBER})(?![\d.,/]*[.)] +\S)")  # not a heading: #### 1. Step
+_POWERS_AND_INDICES = re.compile("[\u00b2\u00b3\u00b9\u2070-\u208e]")
+_PLAIN_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FRACTION SLASH}", "--/")
 _ARTICLES = {"a", "an", "the"}
 
 
@@ -55,9 +63,11 @@ def same_final_number(output: str, expected: str) -> float:
 
 def final_number(text: str) -> Decimal | None:
     """The number after the first `####`, as in GSM8K, or else the last one. A comma marks thousands."""
-    folded = spaced(_folded(text))
-    numbers = _MARKED_NUMBER.findall(folded)[:1] or re.findall(_NUMBER, folded)
-    return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None
+    folded = spaced(_folded(_POWERS_AND_INDICES.sub(" ", text))).replace("{,}", ",")  # as LaTeX has it
+    if not (numbers := _MARKED_NUMBER.findall(folded)[:1] or re.findall(_NUMBER, folded)):
+        return None
+    above, _, below = re.sub("[,$]", "", numbers[-1]).partition("/")
+    return Decimal(above) / Decimal(below) if below else Decimal(above)
 
 
 def is_json(text: str) -> bool:
@@ -71,7 +81,7 @@ def is_json(text: str) -> bool:
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().replace("\N{MINUS SIGN}", "-")
+    return unicodedata.normalize("NFKC", text).casefold().translate(_PLAIN_SIGNS)
 
 
 def _is_punctuation(letter: str) -> bool:

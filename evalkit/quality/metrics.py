@@ -56,7 +56,7 @@ def grade(name: str, outputs: list[str], references: Sequence[Sequence[str]], gr
 
 @cache
 def _load(path: str) -> Any:
-    import evaluate
+    from evalkit.quality.evaluate_modules import evaluate
 
     try:
         return evaluate.load(path, keep_in_memory=True)

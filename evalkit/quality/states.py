@@ -6,16 +6,19 @@ caps, scaling, a bias, a rounded or quantized layer), the logits themselves are 
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gguf.constants import GGMLQuantizationType
 from gguf.quants import dequantize
+from numpy.lib.format import write_array_header_1_0
 from numpy.typing import NDArray
 
-from evalkit.files import atomic, write_json
+from evalkit.files import atomic, file_sha256, write_json
 from evalkit.models.checkpoint import safetensors_header
 from evalkit.models.gguf_file import Tensor, read_header
 from evalkit.quality.divergence import measure
@@ -27,7 +30,10 @@ _SLICE_ROWS = 8192
 
 
 class ReferenceStates:
-    """A folder with a file for each window: hidden states in float32, or else logits in float16."""
+    """A folder with a file for each window: hidden states in float32, or else logits in float16.
+
+    Any bytes make numbers, so each file has its hash beside it.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -36,37 +42,73 @@ class ReferenceStates:
         self._rebuilds: bool | None = None
 
     def has(self, window: str) -> bool:
-        try:
-            hidden = np.load(self._folder / f"{window}.npy", mmap_mode="r").dtype == np.float32
-            return not hidden or Path(self._tensor().path).is_file()
-        except (OSError, ValueError, EOFError):
-            return False
+        file = self._folder / f"{window}.npy"
+        return _is_sealed(file) and (np.load(file, mmap_mode="r").dtype == np.float16 or self._has_layer)
 
-    def condense(self, block: Logits, model: Path) -> NDArray[Any]:
+    @cached_property
+    def _has_layer(self) -> bool:
+        """The states are found by the weights' content, so the path may hold other weights by now."""
+        if not _is_sealed(self._described):
+            return False
+        tensor, sha256 = self._description()
+        return Path(tensor.path).is_file() and file_sha256(Path(tensor.path)) == sha256
+
+    @contextmanager
+    def writing(self, window: str, rows: int, model: Path) -> Iterator[Callable[[Logits], None]]:
+        """Takes a window block by block, so that a long one is never in memory, and keeps its first `rows`."""
+        with atomic(target := self._folder / f"{window}.npy") as partial, partial.open("wb") as file:
+            left = rows
+
+            def add(block: Logits) -> None:
+                nonlocal left
+                states = self._condense(block, model)[:left]
+                if not file.tell():
+                    header = {"descr": states.dtype.str, "fortran_order": False}
+                    write_array_header_1_0(file, header | {"shape": (rows, states.shape[1])})
+                file.write(states.tobytes())
+                left -= len(states)
+
+            yield add
+        _seal(target)
+
+    def _condense(self, block: Logits, model: Path) -> NDArray[Any]:
         if self._rebuilds is None:
             tensor = _find_output_layer(model, block)
             self._rebuilds = tensor is not None
             if tensor:
-                write_json(self._described, tensor)
-        if self._rebuilds and block.hidden is not None:
+                write_json(self._described, [*tensor, file_sha256(Path(tensor.path))])
+                _seal(self._described)
+        if self._rebuilds:
+            assert block.hidden is not None, "the runtime gave hidden states for only some positions"
             return block.hidden
         # Half precision is exact enough once the likely tokens are near zero.
         return np.maximum(block.values - block.values.max(axis=1, keepdims=True), -6e4).astype(np.float16)
-
-    def save(self, window: str, states: NDArray[Any]) -> None:
-        with atomic(self._folder / f"{window}.npy") as partial, partial.open("wb") as file:
-            np.save(file, states)
 
     def logits(self, window: str, rows: slice) -> Floats:
         states = np.load(self._folder / f"{window}.npy", mmap_mode="r")[rows]
         if states.dtype == np.float16:
             return np.array(states, np.float32)
-        self._layer = self._layer or OutputLayer(self._tensor())
+        self._layer = self._layer or OutputLayer(self._description()[0])
         return self._layer.logits(np.array(states))
 
-    def _tensor(self) -> Tensor:
-        shape, kind, path, offset = json.loads(self._described.read_bytes())
-        return Tensor(tuple(shape), GGMLQuantizationType(kind), path, offset)
+    def _description(self) -> tuple[Tensor, str]:
+        """The output layer, and the hash of the file that it is in."""
+        shape, kind, path, offset, sha256 = json.loads(self._described.read_bytes())
+        return Tensor(tuple(shape), GGMLQuantizationType(kind), path, offset), sha256
+
+
+def _seal(file: Path) -> None:
+    with atomic(file.with_suffix(".sha256")) as partial:
+        partial.write_text(file_sha256(file))
+
+
+def _is_sealed(file: Path) -> bool:
+    try:
+        sound = file.with_suffix(".sha256").read_bytes() == file_sha256(file).encode()
+        file.parent.touch()  # when it was last used, for pruning
+    except OSError:
+        return False
+    return sound
 
 
 class OutputLayer:
@@ -109,10 +151,8 @@ def _find_output_layer(model: Path, sample: Logits) -> Tensor | None:
                 rebuilt = OutputLayer(tensor).logits(sample.hidden[rows])
             except NotImplementedError:  # a type that the gguf package cannot unpack
                 continue
-            if (
-                measure(rebuilt, np.zeros(len(rebuilt), int), sample.values[rows].copy()).kl.mean()
-                < EXACT_ENOUGH
-            ):
+            compared = measure(rebuilt, np.zeros(len(rebuilt), int), sample.values[rows].copy())
+            if compared.kl.mean() < EXACT_ENOUGH:
                 return tensor
     return None
 

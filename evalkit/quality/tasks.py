@@ -1,6 +1,7 @@
 """Workers' tasks: cutting a text into windows, and turning inputs into raw results."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -74,26 +75,30 @@ class _Methods:
         """Each input is a window and its name. `states` is the reference's folder, where it is compared."""
         if states and self._states is None:
             self._states = ReferenceStates(states)
-        return [self._window(tokens, name if states else None, is_reference) for tokens, name in inputs]
+        kept = self._states if states else None
+        return [self._window(tokens, name, kept, is_reference) for tokens, name in inputs]
 
-    def _window(self, tokens: list[int], name: str | None, is_reference: bool) -> Row:
-        first, states = len(tokens) // 2, self._states if name else None
-        targets, parts, kept, done = np.array(tokens[first + 1 :]), [], [], 0
-        # The last token is evaluated too, unused: whole batches take llama.cpp's faster kernels.
-        for block in self.model.logits(tokens, first, hidden=is_reference and states is not None):
-            rows = slice(done, min(done + len(block.values), len(targets)))
-            done, count = rows.stop, rows.stop - rows.start
-            if states and is_reference:
-                kept.append(states.condense(block, Path(self.model.build.path))[:count])
-            theirs = states.logits(str(name), rows) if states and not is_reference else None
-            parts.append(measure(block.values[:count], targets[rows], theirs))
+    def _window(
+        self, tokens: list[int], name: str, states: ReferenceStates | None, is_reference: bool
+    ) -> Row:
+        first = len(tokens) // 2
+        targets, parts, done = np.array(tokens[first + 1 :]), [], 0
+        compared = None if is_reference else states
+        with (
+            states.writing(name, len(targets), Path(self.model.build.path))
+            if states and is_reference
+            else nullcontext()
+        ) as keep:
+            # The last token is evaluated too, unused: whole batches take llama.cpp's faster kernels.
+            for block in self.model.logits(tokens, first, hidden=keep is not None):
+                rows = slice(done, done := min(done + len(block.values), len(targets)))
+                if keep:
+                    keep(block)
+                theirs = compared.logits(name, rows) if compared else None
+                parts.append(measure(block.values[: rows.stop - rows.start], targets[rows], theirs))
         nll, kl, same_top = map(np.concatenate, zip(*parts, strict=True))
         row: Row = {"tokens": len(targets), "nll": float(nll.sum())}
-        if states and is_reference:
-            states.save(str(name), np.concatenate(kept))
-        elif states:
-            row |= {"kl": kl.astype(np.float32), "same_top": int(same_top.sum())}
-        return row
+        return row | ({"kl": kl.astype(np.float32), "same_top": int(same_top.sum())} if compared else {})
 
     def spans(self, inputs: list[tuple[str, str]]) -> list[Row]:
         scores = [self.model.score_text(context, text) for context, text in inputs]

@@ -105,6 +105,7 @@ def test_check_warns_where_even_a_perfect_variant_could_not_pass():
     assert accuracy_verdict(183, 0, 0).verdict == "pass"
     assert "no number of items" in size_warning(Gate(set="s", metric="valid_json", at_least=1), 10**6)
     assert size_warning(Gate(set="s", metric="cosine_to_reference", within=0.02), 20) is None
+    assert "no number" in size_warning(Gate(set="s", metric="kl_divergence", within="2%"), 99, windows=True)
     agreement = Gate(set="s", metric="top1_agreement", at_least=0.9)
     assert size_warning(agreement, 8)
     assert size_warning(agreement, 8, windows=True) is None

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from decimal import Decimal
 
 import numpy as np
@@ -8,6 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from evalkit.errors import InputError, StageError
 from evalkit.quality import matching
+from evalkit.quality.evaluate_modules import evaluate
 from evalkit.quality.metrics import check_metrics, grade
 
 OUTPUTS = ["The cat sat on the mat, purring.", "Rain is due on Friday at 5 o'clock", "no idea"]
@@ -65,6 +68,12 @@ def test_english_scores_are_those_of_the_standard_tools():
         ("70,000", "$70000", 1),
         ("3.5", "35", 0),
         ("-5", "5", 0),
+        ("-$5", "$5", 0),
+        (".5", "5", 0),
+        ("3,5", "35", 0),
+        ("2-1", "21", 0),
+        ("10\N{EN DASH}15", "10-15", 1),
+        ("1,00,000", "100,000", 1),
         ("A", "", 0),
         ("A.", "a", 1),
     ],
@@ -86,6 +95,13 @@ def test_exact_match_forgives_form_but_not_meaning(output, expected, same):
         ("about .5", "0.5"),
         ("1,2,3", "3"),
         ("答案是-4", "-4"),
+        ("The area is 25 m².", "25"),
+        ("3 moles of CO₂", "3"),
+        ("That leaves 3/2 cups.", "1.5"),
+        ("$18/day", "18"),
+        ("5/0", "0"),
+        (r"\boxed{70{,}000}", "70000"),
+        ("Rs 1,00,000", "100000"),
     ],
 )
 def test_the_final_number_is_read_as_people_write_it(text, number):
@@ -109,9 +125,18 @@ def test_json_is_valid_only_by_the_standard():
     assert [matching.is_json(text) for text in texts] == [True] + [False] * 5
 
 
+def test_grading_loads_no_torch_and_prints_nothing():
+    program = (
+        "import sys; from evalkit.quality.metrics import grade;"
+        "grade('f1', ['a'], [['a']], [0]); sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
 @pytest.fixture
 def module(tmp_path, monkeypatch):
-    monkeypatch.setattr("evaluate.config.HF_METRICS_CACHE", tmp_path / "metrics")
+    monkeypatch.setattr(evaluate.config, "HF_METRICS_CACHE", tmp_path / "metrics")
     path = tmp_path / "length.py"
     path.write_text(MODULE)
     return f"evaluate:{path}"

@@ -92,6 +92,15 @@ def test_divergence_is_exact_over_the_whole_vocabulary():
     assert result.nll == pytest.approx(-q.diagonal(), rel=1e-5)
 
 
+def test_a_token_that_both_rule_out_leaves_the_divergence_as_it_was():
+    ours, theirs = np.random.default_rng(0).normal(0, 4, (2, 3, 50)).astype(np.float32)
+    without = measure(ours[:, 1:].copy(), np.zeros(3, int), theirs[:, 1:].copy()).kl
+    ours[:, 0] = theirs[:, 0] = -np.inf
+    ours[2, 5] = np.nan
+    kl = measure(ours, np.ones(3, int), theirs).kl
+    assert kl[:2] == pytest.approx(without[:2], rel=1e-5) and np.isnan(kl[2])
+
+
 @pytest.mark.parametrize(("cap", "kept"), [(None, np.float32), (2.0, np.float16)])
 def test_hidden_states_stand_for_the_logits_only_where_they_give_them_back(tiny_model, tmp_path, cap, kept):
     model = load(Build("transformers", str(tiny_model), "fp32", "generate", 512), 1)
@@ -99,9 +108,9 @@ def test_hidden_states_stand_for_the_logits_only_where_they_give_them_back(tiny_
     if cap:
         block = block._replace(values=cap * np.tanh(block.values / cap))
     states = ReferenceStates(tmp_path)
-    condensed = states.condense(block, tiny_model)
-    states.save("window", condensed)
-    assert condensed.dtype == kept
+    with states.writing("window", 20, tiny_model) as add:
+        add(block)
+    assert np.load(tmp_path / "window.npy").dtype == kept
     assert measure(states.logits("window", slice(None)), np.zeros(20, int), block.values).kl.max() < 1e-5
 
 
@@ -122,7 +131,8 @@ def test_raising_the_limit_scores_only_the_new_items_and_damage_is_scored_again(
     assert counts == [2, 2] and computed(5)[0] == [0, 0]
     for area, pattern in (("scores", "*/*.parquet"), ("states", "*/*.npy")):
         newest = max((empty_cache / area).glob(pattern), key=lambda file: file.stat().st_mtime_ns)
-        newest.write_bytes(newest.read_bytes()[:200])
+        content = newest.read_bytes()
+        newest.write_bytes(content[:200] + bytes(50) + content[250:])
     counts, again = computed(5)
     assert counts == [1, 1] and again.equals(sound)
 
