@@ -49,9 +49,13 @@ def compare_cost(old: Side, new: Side, measured: list[Change]) -> list[Change]:
         return [replace(change, verdict="not compared", text=f"{text} The runs differ in {', '.join(keys)}.")]
     if _answer(before) == _answer(after):
         change = replace(change, verdict="same")
-    elif before and (not after or (usd[1] > usd[0] and usd[1] >= (1 + LEAST_RISE) * usd[0])):
+    elif before and (not after or _has_risen(*usd)):
         change = _worse(change, old, new, measured)
     return [change, *_other_candidates(old, new)]
+
+
+def _has_risen(was: float, now: float) -> bool:
+    return now > was and now >= (1 + LEAST_RISE) * was
 
 
 def _answer(winner: Row) -> str:
@@ -75,9 +79,7 @@ def _worse(change: Change, old: Side, new: Side, measured: list[Change]) -> Chan
         or (now["verdict"], now["failed_gate"]) == ("fail", "memory")
     ):
         cause = f"{name} no longer passes on {now['failed_gate']}."
-    elif _unit_price(now) > _unit_price(before) and _unit_price(now) >= (1 + LEAST_RISE) * _unit_price(
-        before
-    ):
+    elif _has_risen(_unit_price(before), _unit_price(now)):
         cause = f"The price of {name} has risen."
     else:
         why = (
@@ -113,8 +115,7 @@ def _other_candidates(old: Side, new: Side) -> list[Change]:
         if before["verdict"] != after["verdict"]:
             changes.append(f"{name} went from {before['verdict']} to {after['verdict']}. {after['reason']}")
         was, now = before["usd_per_month"], after["usd_per_month"]
-        if abs(now - was) > 0.05 * was and {old.winner.get("candidate"), new.winner.get("candidate")} != {
-            name
-        }:
+        wins_both = name == old.winner.get("candidate") == new.winner.get("candidate")
+        if abs(now - was) > 0.05 * was and not wins_both:
             changes.append(f"{name} went from {show_usd(was)} to {show_usd(now)} a month.")
     return [Change("cost", "changed", text) for text in changes]

@@ -11,6 +11,7 @@ from evalkit.quality.embeddings import spearman
 from evalkit.quality.measures import Pooled
 
 _PER_WINDOW = ("perplexity", "bits_per_byte", "kl_divergence", "top1_agreement")
+_OF_THE_CORPUS = ("bleu", "chrf")  # the mean of the items' own scores is another figure
 
 
 class Shift(NamedTuple):
@@ -31,7 +32,7 @@ def shared_items(old: pd.DataFrame, new: pd.DataFrame) -> tuple[pd.DataFrame, pd
 
 def paired_shift(metric: str, old: pd.DataFrame, new: pd.DataFrame) -> Shift | None:
     """None where the records do not hold the metric item by item."""
-    if old.empty:
+    if old.empty or metric in _OF_THE_CORPUS:
         return None
     if "nll" in old:
         return _over_windows(metric, old, new)

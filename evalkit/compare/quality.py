@@ -9,8 +9,9 @@ import pandas as pd
 from evalkit.compare.changes import Change, Difference, judge
 from evalkit.compare.paired import Shift, paired_shift, shared_items
 from evalkit.compare.sides import Pair, Side
+from evalkit.quality.summary import NOT_FINITE
 from evalkit.stats.interval import student_t
-from evalkit.study.sets import EVALUATE_PREFIX, LOWER_IS_BETTER
+from evalkit.study.sets import EVALUATE_PREFIX, LOWER_IS_BETTER, Gate
 from evalkit.units import show_number
 
 # The least change that matters. Each is above what another CPU or build of the runtime does to a variant.
@@ -63,6 +64,11 @@ def _on_set(old: Side, new: Side, pair: Pair, name: str) -> Iterator[Difference 
     recut = "nll" in items[0] and not _same_windows(old, new, pair, *items)
     for metric in [metric for metric in before if metric in after and _is_watched(new, name, metric)]:
         relative = _is_of_the_reference(new, name, metric)
+        if pd.isna(before[metric]["value"]):
+            continue
+        if pd.isna(after[metric]["value"]):
+            yield _lost(pair, name, after[metric])
+            continue
         if relative and (pair.old.variant, pair.new.variant) == (old.study.reference, new.study.reference):
             continue  # it is like itself
         if relative and old.content(old.study.reference) != new.content(new.study.reference):
@@ -90,20 +96,36 @@ def _on_set(old: Side, new: Side, pair: Pair, name: str) -> Iterator[Difference 
                 "quality", "same", text, pair.new.variant, metric, float(shift.old), float(shift.new),
                 _noise_from(new, pair, relative),
             )  # fmt: skip
-            loss = (shift.new - shift.old) * (1 if metric in LOWER_IS_BETTER else -1)
+            loss = (shift.new - shift.old) * (1 if _less_is_better(new, name, metric) else -1)
             yield Difference(change, loss, shift.error, shift.freedom, _least(new, name, metric, shift.old))
 
 
 def _figures(rows: pd.DataFrame, name: str) -> dict[str, dict[str, Any]]:
-    return {
-        row["metric"]: row for row in rows.to_dict("records") if row["set"] == name and pd.notna(row["value"])
-    }
+    return {row["metric"]: row for row in rows.to_dict("records") if row["set"] == name}
+
+
+def _lost(pair: Pair, name: str, row: dict[str, Any]) -> Change:
+    """A figure that only the old run has. A variant that overflows still counts as having run."""
+    if row["note"] == NOT_FINITE:
+        text = f"{pair.label} no longer has figures on {name}. {NOT_FINITE}"
+        return Change("quality", "regression", text, pair.new.variant)
+    return Change("quality", "not compared", f"{name}, {pair.label}: a figure is now unknown. {row['note']}")
+
+
+def _gates_on(side: Side, name: str, metric: str) -> list[Gate]:
+    return [gate for gate in side.study.gates if (gate.set, gate.metric) == (name, metric)]
 
 
 def _is_watched(new: Side, name: str, metric: str) -> bool:
-    if metric.startswith(EVALUATE_PREFIX):  # only a gate says that more of it is better
-        return any((gate.set, gate.metric) == (name, metric) for gate in new.study.gates)
+    if metric.startswith(EVALUATE_PREFIX):  # only a gate says which way is better
+        return bool(_gates_on(new, name, metric))
     return metric not in _ECHOES
+
+
+def _less_is_better(new: Side, name: str, metric: str) -> bool:
+    if metric.startswith(EVALUATE_PREFIX):
+        return any(gate.at_most is not None for gate in _gates_on(new, name, metric))
+    return metric in LOWER_IS_BETTER
 
 
 def _is_of_the_reference(new: Side, name: str, metric: str) -> bool:
@@ -134,10 +156,9 @@ def _least(new: Side, name: str, metric: str, level: float) -> float:
     least = LEAST.get(metric, LEAST_SCORE * max(abs(level), 1))
     if metric in LEAST_RELATIVE:
         least = LEAST_RELATIVE[metric] * level
-    gates = [gate for gate in new.study.gates if (gate.set, gate.metric) == (name, metric)]
-    return min(
-        [least, *(gate.margin * (abs(level) if gate.relative else 1) for gate in gates if gate.margin)]
-    )
+    gates = _gates_on(new, name, metric)
+    margins = [gate.margin * (abs(level) if gate.relative else 1) for gate in gates if gate.margin]
+    return min([least, *margins])
 
 
 def _gates(old: Side, new: Side, pair: Pair, name: str) -> Iterator[Change]:

@@ -1,6 +1,6 @@
 """Setting one run against another."""
 
-from evalkit.compare.changes import Change, Comparison, confirmed
+from evalkit.compare.changes import Area, Change, Comparison, confirmed
 from evalkit.compare.cost import compare_cost, question_differences
 from evalkit.compare.materials import compare_materials
 from evalkit.compare.quality import compare_quality
@@ -42,14 +42,13 @@ def _losses(old: Side, new: Side, pairs: list[Pair]) -> list[Change]:
     changes = []
     for pair in pairs:
         before, after = old.variants[pair.old], new.variants[pair.new]
-        area = "speed" if "speed" in (before.get("failed_in"), after.get("failed_in")) else "quality"
+        area: Area = "speed" if "speed" in (before.get("failed_in"), after.get("failed_in")) else "quality"
         if before["status"] != "ok":
-            verdict, text = "not compared", f"{pair.label} did not run in the old run."
+            text = f"{pair.label} did not run in the old run."
+            changes.append(Change(area, "not compared", text, pair.new.variant))
         elif after["status"] != "ok":
-            verdict, text = "regression", f"{pair.label} no longer runs. {after['error']}"
-        else:
-            continue
-        changes.append(Change(area, verdict, text, pair.new.variant))  # type: ignore[arg-type]
+            text = f"{pair.label} no longer runs. {after['error']}"
+            changes.append(Change(area, "regression", text, pair.new.variant))
     if not pairs and old.variants and new.variants:
         changes.append(Change("quality", "not compared", "The runs share no variant on any machine."))
     return changes

@@ -9,9 +9,10 @@ from evalkit.cli import app
 from evalkit.compare import Change, check_against, compare_runs, forget_comparison, stored_comparison
 from evalkit.compare.changes import Difference, judge
 from evalkit.errors import InputError
+from evalkit.quality.summary import NOT_FINITE
 from evalkit.run import Run
-from evalkit.study import stored_study
-from tests.compare.folders import TEXT, steady, write_run, write_speed
+from evalkit.study import build_study, stored_study
+from tests.compare.folders import STUDY, TEXT, steady, write_run, write_speed
 
 QUIZ = {"name": "quiz", "kind": "choice", "path": "/quiz.csv", "limit": 600}
 
@@ -229,6 +230,44 @@ def test_a_variant_that_no_longer_runs_is_a_regression(tmp_path):
         "variants", new.table("variants").assign(status=["ok", "skipped"], error=[None, "Too big."])
     )
     assert texts(compare_runs(old, new), "regression") == "q8_0 no longer runs. Too big."
+
+
+@pytest.mark.parametrize(("note", "verdict"), [(NOT_FINITE, "regression"), ("No echo.", "not compared")])
+def test_a_variant_that_runs_but_lost_its_figures_is_not_passed_over(tmp_path, note, verdict):
+    old, new = write_run(tmp_path / "old"), write_run(tmp_path / "new")
+    table = new.table("quality").assign(note=note)
+    new.write_table("quality", table.assign(value=table["value"].mask(table["variant"] == "q8_0")))
+    (change,) = (each for each in compare_runs(old, new).changes if each.verdict == verdict)
+    assert "q8_0" in change.text and note in change.text
+
+
+def answers(folder, metric, value, **gate):
+    """A run whose q8_0 has this figure on a set of generated answers. Each item alone scores 1."""
+    spec = {"name": "text", "kind": "generate", "path": "/qa.csv", "metrics": [metric]}
+    run = write_run(folder)
+    gates = [{"set": "text", "metric": metric, **gate}]
+    run.update_manifest(study=build_study(STUDY | {"sets": [spec], "gates": gates}).dump())
+    place = {"variant": "q8_0", "machine": "local", "set": "text"}
+    figure = {"metric": metric, "value": value, "low": value - 0.01, "high": value + 0.01, "n": 2}
+    run.write_table("quality", pd.DataFrame([place | figure]))
+    run.write_records("items", pd.DataFrame({**place, "item": ["a", "b"], "bleu": 1.0}))
+    return run
+
+
+@pytest.mark.parametrize(
+    ("metric", "gate", "good", "bad"),
+    [
+        ("evaluate:wer", {"at_most": 0.5}, 0.1, 0.3),
+        ("evaluate:meteor", {"at_least": 0.05}, 0.3, 0.1),
+        ("bleu", {"within": 0.02}, 0.3, 0.1),
+    ],
+)
+def test_a_figure_of_the_whole_set_is_compared_as_tabled_and_in_its_own_direction(
+    tmp_path, metric, gate, good, bad
+):
+    better, worse = (answers(tmp_path / str(value), metric, value, **gate) for value in (good, bad))
+    assert [(each.old, each.new) for each in compare_runs(better, worse).regressions] == [(good, bad)]
+    assert not compare_runs(worse, better).regressions
 
 
 def test_merged_runs_are_compared_machine_by_machine(tmp_path):
