@@ -54,6 +54,49 @@ def test_intervals_over_windows_have_width_and_hold_their_estimate(counts):
         assert low < high
 
 
+@seeded
+@given(st.lists(st.tuples(st.floats(0, 9), st.integers(1, 500)), min_size=2, max_size=30), st.floats(-9, 9))
+def test_a_ratio_weighs_by_size_and_moves_with_its_values_in_any_order(clusters, shift):
+    rates, sizes = np.transpose(clusters)
+    interval = ratio_mean(rates * sizes, sizes)
+    assert interval.value == pytest.approx(np.average(rates, weights=sizes))
+    moved = ratio_mean(((rates + shift) * sizes)[::-1], sizes[::-1])
+    assert moved == pytest.approx(np.add(interval, shift), abs=1e-6)
+
+
+@seeded
+@given(st.integers(0, 500), st.integers(1, 500))
+def test_a_share_rises_with_a_success_and_narrows_with_more_of_the_same(hits, misses):
+    few, better, many = (
+        proportion_interval(count, total)
+        for count, total in (
+            (hits, hits + misses),
+            (hits + 1, hits + misses),
+            (4 * hits, 4 * (hits + misses)),
+        )
+    )
+    assert few.low < better.low and few.high < better.high
+    assert few.low <= many.low <= few.value < many.high < few.high
+
+
+@seeded
+@given(st.lists(st.floats(0, 1), min_size=2, max_size=40))
+def test_the_jackknife_of_a_mean_is_the_means_interval_with_room_for_unseen_items(scores):
+    scores = np.array(scores)
+    jackknife = Jackknife.of(lambda keep: scores[keep].mean(), np.arange(scores.size))
+    mean, low, high = ratio_mean(scores, np.ones(scores.size))
+    below, above = np.hypot([mean - low, high - mean], jackknife.unseen)
+    assert jackknife.interval() == pytest.approx((mean, mean - below, mean + above), abs=1e-6)
+    assert (jackknife - jackknife).interval().high == pytest.approx(jackknife.unseen, abs=1e-5)
+
+
+@seeded
+@given(st.lists(st.integers(1, 10**4), min_size=6, max_size=60), st.sampled_from([2**-10, 2**10]))
+def test_timings_have_the_same_interval_in_any_unit(samples, unit):
+    for interval in (repeat_interval, lambda values: quantile_interval(values, 0.5)):
+        assert interval(np.multiply(samples, unit)) == pytest.approx(np.multiply(interval(samples), unit))
+
+
 def test_one_cluster_gives_a_value_but_no_bounds():
     lone = [
         ratio_mean([5], [10]),
