@@ -83,8 +83,10 @@ def billed_machines(candidate: Candidate, traffic: Traffic, fleet: Fleet, end: f
     if offer.owned or offer.share:
         return fleet.machines
     if bulk := traffic.bulk:
-        billed_s = whole(job_s(candidate, traffic, fleet) / offer.billed_in_s) * offer.billed_in_s
-        return fleet.machines * min(billed_s / bulk.every_s, 1)
+        up_s, step_s = job_s(candidate, traffic, fleet), offer.billed_in_s
+        if offer.scale_to_zero:
+            up_s, step_s = up_s + offer.scale_to_zero.idle_s, offer.billing_step_s or 1.0
+        return fleet.machines * min(whole(up_s / step_s) * step_s / bulk.every_s, 1)
     if offer.scale_to_zero:  # spares stay up
         return _scaled_to_zero(candidate, traffic, fleet, end) + fleet.machines - whole(fleet.demand)
     return fleet.machines

@@ -8,6 +8,7 @@ import pandas as pd
 
 from evalkit.cost.engines import Context, Service
 from evalkit.cost.fitting import fit_steps, fit_sweep
+from evalkit.inputs.sizes import context_for, logged_sizes, without_outliers
 from evalkit.models.shape import Shape
 from evalkit.run import TABLES, Run
 from evalkit.stats import UNKNOWN, Interval
@@ -36,6 +37,7 @@ class Build:
     hardware: dict[str, Any] = field(default_factory=dict, repr=False)
     speed: pd.DataFrame = _empty(TABLES["speed"].split())  # noqa: RUF009
     requests: pd.DataFrame = _empty(_REQUEST_COLUMNS)  # noqa: RUF009
+    uncut_context: Context | None = None  # the model's own, where `context` leaves out a log's outliers
 
     @property
     def weights_bytes(self) -> int | None:
@@ -59,6 +61,10 @@ class Build:
         tests = self.requests[self.requests["scenario"].isin(LOAD_TESTS)]
         return float(tests["offered_rps"].max()) if len(tests) else np.nan
 
+    @property
+    def drilled(self) -> bool:
+        return bool((self.speed["scenario"] == "failover").any())
+
     def figure(self, scenario: str, metric: str) -> Interval:
         rows = self.speed[(self.speed["scenario"] == scenario) & (self.speed["metric"] == metric)]
         return Interval(*map(float, rows.iloc[0][["value", "low", "high"]])) if len(rows) else UNKNOWN
@@ -68,6 +74,22 @@ def context_of(study: Study, variant: Variant, shape: Shape | None) -> Context:
     limits = [study.speed.context, shape.context if shape else None, Context().tokens]
     task = shape.task if shape else variant.task or "generate"
     return Context(min(filter(None, limits)), task == "generate")
+
+
+def outlier_limit(study: Study, log: pd.DataFrame) -> int | None:
+    """The context that leaves out a log's outliers, as the speed stage's does. None if it has none."""
+    if log.empty or study.speed.context:
+        return None
+    tokens = logged_sizes(log, study.workload).sum(axis=1)
+    limit = context_for(int(without_outliers(tokens).max()))
+    return limit if tokens.max() > limit else None
+
+
+def cut_context(variant: Variant, context: Context, limit: int | None, timed_tokens: int = 0) -> Context:
+    """Only a generator that evalkit serves has slots to size, and they may have been timed with more room."""
+    if limit is None or variant.endpoint or not context.generates:
+        return context
+    return context._replace(tokens=min(context.tokens, max(limit, timed_tokens)))
 
 
 def generates(builds: list[Build]) -> bool:
@@ -85,6 +107,7 @@ def read_builds(study: Study, run: Run) -> list[Build]:
     manifest, variants, speed = run.manifest, run.table("variants"), run.table("speed")
     engines, steps, requests = map(run.records, ("engines", "steps", "requests"))
     requests = requests if len(requests) else pd.DataFrame(columns=_REQUEST_COLUMNS)
+    limit = outlier_limit(study, run.records("traffic")) if study.workload.log and study.variants else None
     builds = []
     for variant in study.variants:
         rows = variants[variants["variant"] == variant.name].replace({np.nan: None}).to_dict("records")
@@ -99,6 +122,7 @@ def read_builds(study: Study, run: Run) -> list[Build]:
             if settings:
                 tokens = min(context.tokens, int(settings["max_context"] or context.tokens))
                 context = Context(tokens, settings["task"] == "generate")
+            uncut, context = context, cut_context(variant, context, limit, int(settings.get("context") or 0))
             failed = row.get("status", "ok") != "ok"
             if variant.endpoint and not failed:
                 service = fit_sweep(figures, timed, context)
@@ -116,6 +140,7 @@ def read_builds(study: Study, run: Run) -> list[Build]:
                 manifest.get("hardware", {}).get(row["machine"], {}),
                 figures,
                 timed,
+                None if context == uncut else uncut,
             )
             builds.append(build)
     return builds

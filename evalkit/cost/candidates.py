@@ -59,9 +59,12 @@ class Candidate:
 
 
 def _with_endpoint_figures(candidate: Candidate, build: Build) -> Candidate:
-    requests = build.requests[build.requests["scenario"].isin(("single", "expected", "natural"))]
-    if candidate.offer.by_the_token:  # no replica can be added to a hosted API, so its peak counts too
-        requests = build.requests[build.requests["scenario"] != "failover"]
+    requests = build.requests
+    if not candidate.offer.by_the_token:  # no replica can be added to a hosted API, so its peak counts too
+        requests = requests[requests["scenario"].isin(("single", "expected", "natural"))]
+    # What is known to be too long is counted from the traffic, and must not be counted twice.
+    too_long = requests["input_tokens"] + requests["output_tokens"] > build.context.tokens
+    requests = requests[~(too_long & (requests["status"] == "rejected"))]
     # A closed loop's stragglers were cut off by the time budget, through no fault of the server.
     requests = requests[(requests["status"] != "unfinished") | requests["scenario"].isin(LOAD_TESTS)]
     share = float((requests["status"] == "ok").mean()) if len(requests) else 1.0
@@ -142,6 +145,8 @@ def make_candidate(
     variant = build.variant.name if build else offer.variant
     name = f"{variant}@{offer.name}" if variant else offer.name
     context = build.context if build else Context()
+    if build and build.uncut_context and offer.by_the_token:  # a hosted API has no slots to size
+        context = build.uncut_context
     candidate = Candidate(name, offer, build, here, context, notes=tuple(notes))
     if build and not offer.by_the_token:
         longest = traffic.lengths.served(context).longest_tokens
@@ -160,12 +165,11 @@ def make_candidate(
             per_machine = offer.gpus if one_gpu_each else 1
             candidate = replace(candidate, replicas_per_machine=per_machine, usable=_usable(candidate))
 
-    cold_start = recovery = UNKNOWN
-    if build and here:
-        cold_start = build.figure("cold_start", "cold_start_s")
-        recovery = build.figure("failover", "recovery_s")
+    cold_start = build.figure("cold_start", "cold_start_s") if build and here else UNKNOWN
     if offer.cold_start_s is not None:  # the machine's own start, which no run can time
         cold_start = Interval(*[offer.cold_start_s] * 3)
-    recovery = recovery if np.isfinite(recovery.value) else cold_start
+    recovery = cold_start
+    if build and here and build.drilled:  # also if it did not recover: no cold start makes up for that
+        recovery = build.figure("failover", "recovery_s")
     candidate = replace(candidate, cold_start_s=cold_start, recovery_s=recovery)
     return _with_endpoint_figures(candidate, build) if build and build.variant.endpoint else candidate

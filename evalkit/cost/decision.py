@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from evalkit.cost.billing import job_s
+from evalkit.cost.flags import flags
 from evalkit.cost.outcomes import Outcome, passing
-from evalkit.cost.table import cost_table, flags
+from evalkit.cost.table import cost_table
 from evalkit.study.sets import LOWER_IS_BETTER
 from evalkit.units import show_duration, show_usd
 
@@ -96,6 +97,7 @@ def _warnings(ranked: list[Outcome], outcomes: list[Outcome], tie: bool) -> list
     broken = [candidate.name for candidate in measured if candidate.build and candidate.build.error]
     if broken:
         found.append(f"Did not run, and might have won: {', '.join(broken)}.")
+    found += outcomes[0].traffic.notes
     time_s = outcomes[0].traffic.time_s
     if time_s is not None and (span_s := time_s[-1] - time_s[0]) < 0.95 * _DAY_S:
         found.append(f"The log covers {show_duration(span_s)}. The whole month is taken to look like it.")

@@ -101,6 +101,8 @@ def memory(candidate: Candidate) -> Check | None:
         return Check("inconclusive", f"{needs} by estimate, and has {available}.")
     cure = f"Use a machine with {show_bytes(fit.needed_bytes)}"
     cure += f", or set speed.slots to {fit.most_slots}." if fit.most_slots else "."
+    if candidate.context.generates and fit.context > 256 and fit.most_context >= 256:
+        cure += " A lower speed.context needs less too, and rejects the longest requests."
     return Check("fail", f"{needs}, and has {available}.", cure, fit.needed_bytes / fit.available_bytes)
 
 
@@ -170,6 +172,9 @@ def availability(study: Study, candidate: Candidate, traffic: Traffic) -> Check 
     if not wanted.recovery_s:
         return PASS
     value, low, high = candidate.recovery_s
+    if np.isnan(value) and candidate.measured_here and candidate.build and candidate.build.drilled:
+        reason = "It gave no answer between its crash and the end of the failover drill."
+        return Check("inconclusive", reason, "Read its log under logs/, and run the drill again.")
     if np.isnan(value):
         return _unmeasured("Its cold start has not been measured.", "Give its 'cold_start'.")
     reason = (

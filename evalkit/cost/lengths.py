@@ -16,6 +16,7 @@ class Served(NamedTuple):
     input_tokens: float  # means, as the model sees them
     output_tokens: float
     longest_tokens: int
+    p95_tokens: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,8 @@ class Lengths:
             truncated = 0.0 if context.generates else float((inputs > context.tokens).mean())
             inputs, outputs = np.minimum(inputs[fits], context.tokens), outputs[fits] * context.generates
             means = (float(inputs.mean()), float(outputs.mean())) if fits.any() else (np.nan, np.nan)
-            longest = int((inputs + outputs).max(initial=0))
-            self.memo[context] = Served(float(fits.mean()), truncated, *means, longest)
+            longest, p95 = (
+                np.percentile(inputs + outputs, [100, 95], method="higher") if fits.any() else (0, 0)
+            )
+            self.memo[context] = Served(float(fits.mean()), truncated, *means, int(longest), int(p95))
         return self.memo[context]

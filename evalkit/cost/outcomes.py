@@ -108,9 +108,11 @@ class Outcome:
         """Where the offer scales to zero. With an unknown cold start, only the share means anything."""
         if not (self.candidate.offer.scale_to_zero and self.fleet) or self.traffic.bulk:
             return None
-        start_s = np.nan_to_num(self.candidate.cold_start_s.value)
-        awake_s = billing.awake_s(self.candidate, self.fleet)
-        return sleep.cold_starts(self.traffic, awake_s, max(start_s, 1e-6), self.fleet.machine_rps)
+        return self._cold_starts(self.fleet, np.nan_to_num(self.candidate.cold_start_s.value))
+
+    def _cold_starts(self, fleet: Fleet, start_s: float) -> ColdStarts:
+        awake_s = billing.awake_s(self.candidate, fleet)
+        return sleep.cold_starts(self.traffic, awake_s, max(start_s, 1e-6), fleet.machine_rps)
 
     @cached_property
     def latency_ms(self) -> Percentiles:
@@ -124,20 +126,33 @@ class Outcome:
             periods.append(sleep.with_cold_starts(service, self.traffic, fleet.serving, self.cold))
         return sizing.worst(periods)
 
+    def _latency_from_cold(self, fleet: Fleet, share: float) -> Check | None:
+        """None if the waits for a start keep within the targets, also at the long end of its interval."""
+        candidate, targets = self.candidate, self.study.slo.targets_ms
+        start_s, *ends_s = candidate.cold_start_s
+        if np.isnan(start_s):
+            reason = f"{share:.1%} of requests wait for a cold start of unknown length."
+            return Check("inconclusive", reason, f"Give {candidate.offer.name} a 'cold_start'.")
+        likely, short, long = (
+            sleep.with_cold_starts(
+                candidate.service, self.traffic, fleet.serving, self._cold_starts(fleet, each)
+            )
+            for each in np.nan_to_num([start_s, *ends_s], nan=start_s)
+        )
+        when = f"With {share:.1%} of requests waiting for a cold start"
+        if sizing.misses(short, targets) and (failure := gates.too_slow(when, likely, targets)):
+            return failure._replace(cure=f"{failure.cure[:-1]}, or keep it up for longer.")
+        if sizing.misses(long, targets):
+            reason = f"{when}, it is too close to the latency target to tell."
+            return Check("inconclusive", reason, "Keep it up for longer, or raise the target.")
+        return None
+
     def _latency(self) -> Check | None:
         check = gates.latency(self.study, self.candidate, self.traffic)
         if not (check and self.fleet) or check.verdict == "fail":
             return check
-        if self.cold and self.cold.share:
-            if np.isnan(self.candidate.cold_start_s.value):
-                reason = f"{self.cold.share:.1%} of requests wait for a cold start of unknown length."
-                return Check("inconclusive", reason, f"Give {self.candidate.offer.name} a 'cold_start'.")
-            found = sleep.with_cold_starts(
-                self.candidate.service, self.traffic, self.fleet.serving, self.cold
-            )
-            when = f"With {self.cold.share:.1%} of requests waiting for a cold start"
-            if failure := gates.too_slow(when, found, self.study.slo.targets_ms):
-                return failure._replace(cure=f"{failure.cure[:-1]}, or keep it up for longer.")
+        if self.cold and self.cold.share and (cold := self._latency_from_cold(self.fleet, self.cold.share)):
+            return cold
         if check.verdict == "pass" and not self.fleet.meets_target:
             reason = "An idle replica only just meets the target, and no fleet of a sensible size does."
             return Check("fail", reason, "Raise the latency target a little.", 1.0)

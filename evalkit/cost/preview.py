@@ -8,7 +8,7 @@ import pandas as pd
 
 from evalkit import host
 from evalkit.cost import billing
-from evalkit.cost.builds import Build, context_of, generates
+from evalkit.cost.builds import Build, context_of, cut_context, generates, outlier_limit
 from evalkit.cost.candidates import Candidate
 from evalkit.cost.engines import Engine, StepEngine
 from evalkit.cost.listings import resolve_offers
@@ -57,12 +57,20 @@ def _row(study: Study, candidate: Candidate, traffic: Traffic) -> dict[str, Any]
     return row | {"note": " ".join(notes)}
 
 
-def _unbuilt(study: Study, variant: Variant, shape: Shape | None) -> Build:
+def _unbuilt(study: Study, variant: Variant, shape: Shape | None, limit: int | None) -> Build:
     """A config that lacks a dimension says nothing of size or speed."""
     if variant.endpoint or not (shape and shape.parameters > 0 and shape.layers > 0 and shape.context > 0):
         shape = None
-    context = context_of(study, variant, shape)
-    return Build(variant, study.machine.name, context, shape, hardware=host.hardware())
+    uncut = context_of(study, variant, shape)
+    context = cut_context(variant, uncut, limit)
+    return Build(
+        variant,
+        study.machine.name,
+        context,
+        shape,
+        hardware=host.hardware(),
+        uncut_context=None if context == uncut else uncut,
+    )
 
 
 def first_look(
@@ -73,9 +81,10 @@ def first_look(
     `shapes` is by variant name; a variant without one gets empty figures. `log` saves reading the workload's
     log again. Fleets are sized for the load alone, so a latency target may need more.
     """
-    builds = [_unbuilt(study, variant, shapes.get(variant.name)) for variant in study.variants]
-    if log is None and (read := read_workload_log(study.workload)):
-        log = read.requests
-    traffic = build_traffic(study, pd.DataFrame() if log is None else log, pd.DataFrame(), generates(builds))
+    if log is None:
+        log = read.requests if (read := read_workload_log(study.workload)) else pd.DataFrame()
+    limit = outlier_limit(study, log)
+    builds = [_unbuilt(study, variant, shapes.get(variant.name), limit) for variant in study.variants]
+    traffic = build_traffic(study, log, pd.DataFrame(), generates(builds))
     candidates = pair_up(study, resolve_offers(study), builds, traffic)
     return pd.DataFrame([_row(study, candidate, traffic) for candidate in candidates])

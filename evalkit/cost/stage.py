@@ -18,7 +18,7 @@ from evalkit.cost.traffic import Traffic, build_traffic
 from evalkit.errors import InputError
 from evalkit.inputs.traffic import summarize
 from evalkit.progress import progress
-from evalkit.run import Run
+from evalkit.run import Note, Run
 from evalkit.study import Study
 
 _DOUBTFUL_ERROR = 0.25  # a simulation this much faster than a real run is worth a warning
@@ -50,13 +50,18 @@ def list_candidates(study: Study, run: Run, builds: list[Build], traffic: Traffi
     ]
 
 
-def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Decision:
-    """The decision for a changed study, in memory. `verdicts` replaces gates.csv, for changed margins."""
-    builds = read_builds(study, run)
+def assess_run(
+    study: Study, run: Run, builds: list[Build], verdicts: pd.DataFrame | None = None
+) -> list[Outcome]:
+    """`verdicts` replaces gates.csv, for changed margins."""
     traffic = read_traffic(study, run, builds)
     candidates = list_candidates(study, run, builds, traffic)
-    outcomes = assess(study, candidates, traffic, run.table("gates") if verdicts is None else verdicts)
-    return decide(outcomes, run.table("quality"))
+    return assess(study, candidates, traffic, run.table("gates") if verdicts is None else verdicts)
+
+
+def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Decision:
+    """The decision for a changed study, in memory."""
+    return decide(assess_run(study, run, read_builds(study, run), verdicts), run.table("quality"))
 
 
 def _traffic_summary(traffic: Traffic, run: Run) -> dict[str, Any]:
@@ -120,7 +125,9 @@ def save(study: Study, run: Run, builds: list[Build], outcomes: list[Outcome]) -
     for end in ("", "_low", "_high"):
         table[f"usd_five_years{end}"] = table["candidate"].map(totals[f"usd{end}"])
 
-    run.update_manifest(**{MANIFEST_KEY: resolve_offers(study, run).taken})
+    offers = resolve_offers(study, run)
+    run.update_manifest(**{MANIFEST_KEY: offers.taken})
+    run.set_notes("cost", (Note(text, warning=True) for text in offers.notes))
     for name, rows in records.items():
         run.write_records(name, rows)
     run.write_table("cost", table)
@@ -130,6 +137,4 @@ def save(study: Study, run: Run, builds: list[Build], outcomes: list[Outcome]) -
 
 def run_stage(study: Study, run: Run) -> Decision:
     builds = read_builds(study, run)
-    traffic = read_traffic(study, run, builds)
-    candidates = list_candidates(study, run, builds, traffic)
-    return save(study, run, builds, assess(study, candidates, traffic, run.table("gates")))
+    return save(study, run, builds, assess_run(study, run, builds))

@@ -7,87 +7,11 @@ import pandas as pd
 
 from evalkit.cost import billing
 from evalkit.cost.engines import MEASURES, PERCENTILES
+from evalkit.cost.flags import flags
 from evalkit.cost.outcomes import Outcome, passing
-from evalkit.cost.traffic import show_rate
-from evalkit.units import MONTH_S, show_bytes, show_duration, show_number, show_usd
+from evalkit.units import MONTH_S, show_usd
 
 GATES = ("quality", "memory", "latency", "availability")
-
-
-def _percent(share: float) -> str:
-    return f"{show_number(100 * share, 2 if share < 0.99 else 4)}%"
-
-
-def _untested_load(outcome: Outcome) -> list[str]:
-    """Where a latency verdict rests on a higher load than was really run."""
-    candidate, traffic, fleet = outcome.candidate, outcome.traffic, outcome.fleet
-    build, hosted = candidate.build, candidate.offer.by_the_token
-    if not (build and candidate.measured_here and (hosted or (fleet and not traffic.bulk))):
-        return []
-    peak_rps = traffic.peak_rps / (fleet.serving if fleet else 1)
-    if peak_rps > 1.25 * build.tested_rps:
-        tested, peak = show_rate(build.tested_rps), show_rate(peak_rps)
-        whose = "the" if hosted else "one replica's"
-        return [f"It was load-tested at up to {tested}, and {whose} peak is {peak}."]
-    if (
-        np.isnan(build.tested_rps)
-        and "latency" in outcome.checks
-        and outcome.checks["latency"].verdict == "pass"
-    ):
-        return ["No load test was run, so its latency under load is unchecked."]
-    return []
-
-
-def flags(outcome: Outcome) -> list[str]:
-    """What a reader should know before trusting the candidate's figures."""
-    candidate, traffic, offer = outcome.candidate, outcome.traffic, outcome.candidate.offer
-    served, memory, service = traffic.lengths.served(candidate.context), candidate.memory, candidate.service
-    limit = f"its context of {candidate.context.tokens:,} tokens"
-    found = [
-        f"Its {gate} is taken on trust. {check.reason}"
-        for gate, check in outcome.checks.items()
-        if check.assumed
-    ]
-    if served.share < 1:
-        found.append(f"{_percent(1 - served.share)} of requests are longer than {limit}, and are rejected.")
-    if served.truncated_share:
-        found.append(f"{_percent(served.truncated_share)} of inputs are cut to {limit}.")
-    if candidate.success_share < 1:
-        found.append(f"{_percent(1 - candidate.success_share)} of the timed requests failed.")
-    if service:
-        if served.longest_tokens > 1.25 * service.longest_tokens:
-            found.append(
-                f"Requests run to {served.longest_tokens:,} tokens, and the longest that was timed had "
-                f"{service.longest_tokens:,.0f}."
-            )
-        found += service.notes
-    if offer.by_the_token and candidate.measured_here and not candidate.usage:
-        found.append("It reported no usage on natural answers, so the workload's token counts are priced.")
-    found += _untested_load(outcome)
-    if offer.by_the_token and served.share and np.isnan(outcome.usd):
-        found.append("Its cost is unknown: give both 'input_price' and 'output_price'.")
-    if (
-        offer.has_gpu
-        and candidate.build
-        and candidate.build.settings.get("device") == "cpu"
-        and candidate.measured_here
-    ):
-        found.append("It was timed on the CPU, though the machine has a GPU.")
-    if candidate.usable < 1:
-        found.append(f"It may use {_percent(candidate.usable)} of the machine's time, and is sized for that.")
-    if memory and 0.9 < memory.needed_bytes / memory.available_bytes <= 1:
-        found.append(
-            f"It leaves only {show_bytes(memory.available_bytes - memory.needed_bytes)} of memory free."
-        )
-    if offer.owned and offer.owned.watts is None:
-        found.append("Power is left out. Give 'watts' and 'energy_price'.")
-    if offer.spot and traffic.bulk:
-        found.append("Work that is lost when a spot machine is taken away is not priced.")
-    if outcome.cold and outcome.cold.share:
-        start_s = candidate.cold_start_s.value
-        length = show_duration(start_s) if np.isfinite(start_s) else "unknown length, which is not priced"
-        found.append(f"{_percent(outcome.cold.share)} of requests wait for a cold start of {length}.")
-    return [*found, *candidate.notes]
 
 
 def label(outcome: Outcome, winner: Outcome | None) -> str | None:

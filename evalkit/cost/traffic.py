@@ -39,6 +39,7 @@ class Traffic:
     time_s: Floats | None = field(default=None, repr=False)  # of a log's requests
     busiest: dict[str, range] = field(default_factory=dict, repr=False)  # rows of the log
     logged_tokens: bool = False
+    notes: tuple[str, ...] = ()
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -184,12 +185,30 @@ def _busiest(time_s: Floats, lengths: Lengths) -> dict[str, range]:
     return periods
 
 
+def _guessed_lengths(study: Study, prompts: pd.DataFrame) -> tuple[str, ...]:
+    """A warning where no tokenizer counted the prompts of `workload.prompts`."""
+    workload = study.workload
+    guesses = {
+        None: f"are taken as {workload.input_tokens:,} tokens until the speed stage has counted them",
+        "characters": "are guessed at four characters a token, since no tokenizer or server counted them",
+        "server": "are estimated from their characters, scaled to what a server counted in those that it was sent",
+    }
+    counted_by = next(iter(prompts.get("counted_by", ["tokenizer"]))) if len(prompts) else None
+    if not workload.prompts or counted_by not in guesses:
+        return ()
+    return (f"The lengths of the prompts in '{workload.prompts}' {guesses[counted_by]}.",)
+
+
 def build_traffic(study: Study, log: pd.DataFrame, prompts: pd.DataFrame, generates: bool) -> Traffic:
     """`log` and `prompts` may be empty. Without a model that `generates`, no request has an answer."""
     workload = study.workload
     columns = []
-    for name, default in (("input_tokens", workload.input_tokens), ("output_tokens", workload.output_tokens)):
-        tokens = prompts[name].fillna(default).to_numpy(float) if len(prompts) else np.array([float(default)])
+    stated = {
+        "input_tokens": prompts["input_tokens"] if len(prompts) else [workload.input_tokens],
+        "output_tokens": [workload.output_tokens] * max(len(prompts), 1),
+    }
+    for name, given in stated.items():
+        tokens = np.asarray(given, float)
         if len(log):
             population, tokens = tokens, log[name].to_numpy(float, copy=True)
             unknown = np.isnan(tokens)
@@ -198,6 +217,8 @@ def build_traffic(study: Study, log: pd.DataFrame, prompts: pd.DataFrame, genera
         columns.append(np.rint(tokens).astype(np.int64))
     lengths = Lengths(columns[0], columns[1] * generates)
     common: dict[str, Any] = {"scale": workload.scale, "routing": study.routing, "seed": study.seed}
+    logged_tokens = bool(len(log) and log["input_tokens"].notna().any())
+    common["notes"] = () if logged_tokens else _guessed_lengths(study, prompts)
 
     if bulk := workload.bulk:
         rate = bulk.items / bulk.deadline_s
@@ -217,7 +238,7 @@ def build_traffic(study: Study, log: pd.DataFrame, prompts: pd.DataFrame, genera
         lengths,
         time_s=time_s,
         busiest=_busiest(time_s, lengths),
-        logged_tokens=bool(log["input_tokens"].notna().any()),
+        logged_tokens=logged_tokens,
         **common,
     )
 

@@ -102,7 +102,8 @@ class Bench:
         trial = self.server.serve(requests, concurrency=concurrency, send_s=send_s, limit_s=limit_s, **extra)
         own = {"threads": self.threads[1], "batch_size": self.plan.engine.slots} if self.local else {}
         named = {**own, **({"concurrency": concurrency} if concurrency else {}), **settings}
-        return Result(scenario, named, trial, telemetry.since(before, self.gpu))
+        planned = [request.input_tokens for request in requests[: len(trial.timings)]]
+        return Result(scenario, named, trial, telemetry.since(before, self.gpu), planned)
 
     def closed(self, scenario: str, concurrency: int, seconds: float, **settings: float) -> Result:
         """Sending stops early enough for the last wave of requests to end within the time."""

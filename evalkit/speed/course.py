@@ -1,5 +1,6 @@
 """What passes between the speed stage and the workers that time a variant."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +24,11 @@ class Plan:
     targets_ms: dict[tuple[str, int], float]
     seed: int
 
+    @property
+    def load(self) -> tuple[Any, ...]:
+        """What the load tests depend on, and no other scenario does."""
+        return self.demand.rates_rps, self.demand.round_robin, self.max_utilization
+
 
 @dataclass
 class Course:
@@ -36,6 +42,7 @@ class Course:
     replicas: int = 1
     hopeless: str = ""  # why no load could meet the latency target
     missed_ms: dict[tuple[str, int], float] | None = None  # the targets that it was given up under
+    tested_load: tuple[Any, ...] | None = None  # the `Plan.load` of its last round
 
 
 class Result(NamedTuple):
@@ -43,6 +50,7 @@ class Result(NamedTuple):
     settings: dict[str, float]  # threads, concurrency, batch_size, batch_wait_ms, offered_rps
     trial: Trial
     usage: telemetry.Usage
+    planned_tokens: Sequence[int] = ()  # each prompt's length as planned; a server may count it otherwise
 
 
 class Ending(NamedTuple):
@@ -66,3 +74,12 @@ class Measurement:
     @property
     def results(self) -> list[Result]:
         return [result for results in self.rounds for result in results]
+
+    def resumed(self, plan: Plan, budget_s: float) -> "Measurement":
+        """As much of it as holds under `plan`. The load tests are in the last round."""
+        if self.course.missed_ms not in (None, plan.targets_ms):  # it was cut short by another latency target
+            return Measurement(Course(budget_s))
+        if self.course.tested_load in (None, plan.load):
+            return self
+        course = self.endings[-2].course if len(self.endings) > 1 else Course(budget_s)
+        return Measurement(course, self.rounds[:-1], self.endings[:-1])

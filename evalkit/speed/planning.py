@@ -1,6 +1,5 @@
 """From the study's workload to what each variant is asked to do."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +7,9 @@ import pandas as pd
 
 from evalkit import host
 from evalkit.inputs.items import ReferenceSet
+from evalkit.inputs.sizes import context_for, logged_sizes, without_outliers
 from evalkit.inputs.traffic import summarize
+from evalkit.messages import plain_text
 from evalkit.runtimes import worker
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.engine import EngineSettings
@@ -22,6 +23,7 @@ SLOTS = {"generate": 4, "embed": 16, "classify": 16}  # llama-server's default, 
 _MOST_SIZES = 20_000
 _MOST_PROMPTS = 500
 _MOST_REPLAYED = 100_000
+_CHARACTERS_PER_TOKEN = 4
 
 
 def demand_of(study: Study, log: pd.DataFrame, own: ReferenceSet | None, counter: Build | None) -> Demand:
@@ -34,27 +36,27 @@ def demand_of(study: Study, log: pd.DataFrame, own: ReferenceSet | None, counter
         rates = {"expected": workload.rate_rps, "peak": workload.peak_rps or workload.rate_rps}
         demand = replace(demand, rates_rps={name: rate * workload.scale for name, rate in rates.items()})
     if not log.empty:
-        lengths = log[["input_tokens", "output_tokens"]]
-        fallback = pd.Series(demand.sizes[0], lengths.columns)
-        sizes = lengths.fillna(lengths.mean().fillna(fallback)).round().to_numpy(np.int64)
-        summary, time_s = summarize(log, None), log["time_s"].to_numpy() / workload.scale
+        sizes, summary = logged_sizes(log, workload), summarize(log, None)
         drawn = np.random.default_rng(study.seed).permutation(len(sizes))[:_MOST_SIZES]
         demand = replace(
             demand,
-            sizes=sizes[np.append(drawn, sizes.sum(axis=1).argmax())],
+            sizes=sizes[drawn],
             rates_rps={
                 "expected": summary.mean_rps * workload.scale,
                 "peak": summary.peak_rps * workload.scale,
             },
-            replays=log_replays(time_s, sizes, _MOST_REPLAYED),
+            replays=log_replays(log["time_s"].to_numpy(), sizes, workload.scale, _MOST_REPLAYED),
+            logged_lengths=np.unique(without_outliers(sizes.sum(axis=1))).tolist(),
         )
     if own:
         prompts = [_prompt(item) for item in own.items[:_MOST_PROMPTS]]
-        counts = [len(str(prompt)) // 4 for prompt in prompts]
         if counter:
             counts = worker.call("evalkit.speed.prompts:count_tokens", build=counter, prompts=prompts)
-        outputs = np.resize(demand.sizes[:, 1], len(counts))
-        demand = replace(demand, sizes=np.column_stack([counts, outputs]), prompts=prompts)
+        else:
+            texts = (prompt if isinstance(prompt, str) else plain_text(prompt) for prompt in prompts)
+            counts = [max(round(len(text) / _CHARACTERS_PER_TOKEN), 1) for text in texts]
+        sizes = np.column_stack([counts, np.resize(demand.sizes[:, 1], len(counts))])
+        demand = replace(demand, sizes=sizes, prompts=prompts, tokenized=counter is not None)
     return demand
 
 
@@ -74,10 +76,10 @@ def max_context(study: Study, build: Build) -> int:
 
 def plan_for(study: Study, target: Target, demand: Demand) -> Plan:
     speed = study.speed
-    context = int(demand.sizes.sum(axis=1).max())
+    context = max(demand.lengths)
     if isinstance(target, Build):
         limit = max_context(study, target)
-        needed = 256 * math.ceil((context + 8) / 256)
+        needed = context_for(max((tokens for tokens in demand.lengths if tokens <= limit), default=limit))
         context = limit if target.encoder or speed.context else min(limit, needed)
     most = speed.threads or host.default_threads()
     counts = {most} if speed.threads else {*(2**power for power in range(most.bit_length())), host.cores()}

@@ -16,7 +16,7 @@ WORDS = (  # noqa: SIM905
     "go see number no way could people my than first water been call who oil its now find long down day did "
     "get come made may part over new sound take only little work know place year live me back give most very"
 ).split()
-_NONCE_WORDS = 4
+NONCE_WORDS = 4
 
 
 class Prompts:
@@ -38,14 +38,14 @@ class Prompts:
         """It opens with a word that is one token without a space before it, too."""
         count = max(tokens - self._overhead, 1)
         if self._cached_elsewhere:
-            return " ".join(self._random.choices(self._words, k=max(count, _NONCE_WORDS)))
+            return " ".join(self._random.choices(self._words, k=max(count, NONCE_WORDS)))
         return " ".join(["the", *self._random.choices(self._words, k=count - 1)])
 
     def own(self, prompt: Prompt) -> Prompt:
         """A user's prompt. The engine forgets each request, but a server needs a new start to do so."""
         if not self._cached_elsewhere:
             return prompt
-        nonce = " ".join(self._random.choices(self._words, k=_NONCE_WORDS)) + "\n"
+        nonce = " ".join(self._random.choices(self._words, k=NONCE_WORDS)) + "\n"
         if isinstance(prompt, str):
             return nonce + prompt
         first, *rest = prompt

@@ -58,6 +58,7 @@ def measure(target: "Target", plan: Plan, course: Course, spawned_at: float) -> 
             yield from sweeps.concurrency_sweep(bench, 0.4 * seconds)
         if remaining == 1:
             yield from _load_tests(bench)
+            course.tested_load = plan.load
     course.round += 1
     facts = bench.model.facts() if bench.local else {"notes": bench.model.notes}
     if bench.local:

@@ -11,7 +11,7 @@ from evalkit.runtimes.targets import Remote
 from evalkit.speed import figures, telemetry
 from evalkit.speed.course import Course, Ending, Measurement, Plan
 from evalkit.speed.prompts import Prompts
-from evalkit.stats import Interval, repeat_interval
+from evalkit.stats.interval import Interval, student_t
 
 _DRILL_LOAD = 0.5  # of the server's capacity
 _KILL_AT_S = 2.0
@@ -52,14 +52,12 @@ def http_overhead(served: Measurement, inside: Measurement) -> Iterator[figures.
         both = [(a, b) for a, b in zip(*singles, strict=False) if a.status == b.status == "ok"]
         lengths |= {a.output_tokens - b.output_tokens for a, b in both}
         if both:
-            rounds.append([(a.latency_ms, b.latency_ms) for a, b in both])
+            rounds.append([a.latency_ms - b.latency_ms for a, b in both])
     if lengths == {0}:
         # Rounds are the repeats where there are enough, since requests within one share its noise.
-        pairs = (
-            np.array([np.mean(each, axis=0) for each in rounds])
-            if len(rounds) > 2
-            else np.concatenate(rounds)
+        added_ms = np.array([np.mean(each) for each in rounds]) if len(rounds) > 2 else np.concatenate(rounds)
+        mean, count = float(added_ms.mean()), len(added_ms)
+        reach = student_t(count - 1) * added_ms.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
+        yield figures.row(
+            "http_overhead_ms", Interval(mean, mean - reach, mean + reach), count, scenario="single"
         )
-        ratio, inside_ms = repeat_interval(pairs[:, 0] / pairs[:, 1]), pairs[:, 1].mean()
-        added = Interval(*((end - 1) * inside_ms for end in ratio))
-        yield figures.row("http_overhead_ms", added, len(pairs), scenario="single")

@@ -22,6 +22,7 @@ from evalkit.runtimes.build import Build
 from evalkit.runtimes.targets import Remote, Target, give_up, ready_variants, running, target_of, twin_of
 from evalkit.speed import remarks, servers, tables, telemetry
 from evalkit.speed.course import MOST_ROUNDS, Course, Ending, Measurement, Plan, Result
+from evalkit.speed.demand import Demand
 from evalkit.speed.planning import demand_of, max_context, plan_for
 from evalkit.study import Study, Variant
 from evalkit.units import show_bytes
@@ -43,7 +44,7 @@ class Benchmark:
     def __init__(self, study: Study, run: Run, prompts: ReferenceSet | None = None) -> None:
         self.study, self.run, self._prompts = study, run, prompts
         self._entrants: list[_Entrant] = []
-        self._planned = False
+        self._demand: Demand | None = None  # until it is planned
 
     def plan(self) -> pd.DataFrame:
         """Each variant's engine settings and memory estimate. One that will not fit is skipped."""
@@ -53,11 +54,7 @@ class Benchmark:
         demand = demand_of(
             study, run.records("traffic") if study.workload.log else pd.DataFrame(), self._prompts, counter
         )
-        if demand.prompts:
-            run.write_records(
-                "lengths", pd.DataFrame(demand.sizes, columns=["input_tokens", "output_tokens"])
-            )
-        self._entrants, self._planned, rows = [], True, []
+        self._entrants, self._demand, rows = [], demand, []
         for variant, target in targets:
             plan = plan_for(study, target, demand)
             memory = self._estimate(variant, target, plan) if isinstance(target, Build) else None
@@ -79,17 +76,17 @@ class Benchmark:
                 )
                 give_up(run, variant.name, "speed", f"{why} Lower speed.context or speed.slots.", "skipped")
                 continue
-            # Rates and targets are left out: the cost stage simulates those from the same step costs.
-            requests = demand.sizes.tolist(), demand.prompts
+            # Rates and targets are left out, since most rounds hold under others: see Measurement.resumed.
+            requests = demand.sizes.tolist(), demand.prompts, plan.engine
             limits = plan.metered, variant.timeout_s, variant.max_spend_usd  # they decide which requests fail
             key = digest(variant.name, target.key, study.speed.dump(), requests, limits)
             file = run.work / "speed" / f"{key}.pickle"
-            self._entrants.append(_Entrant(variant, target, plan, memory, file, self._resumed(file)))
+            self._entrants.append(_Entrant(variant, target, plan, memory, file, self._resumed(file, plan)))
         return pd.DataFrame(rows)
 
     def measure(self) -> pd.DataFrame:
         """Each variant's first round, then each one's second, so that a slow spell is shared among them."""
-        if not self._planned:
+        if not self._demand:
             self.plan()
         budget_s = self.study.speed.budget_s
         with host.cpu_turn(alone=True), progress("Timing") as report:
@@ -109,7 +106,7 @@ class Benchmark:
 
     def summarize(self) -> pd.DataFrame:
         """Write speed.csv, and the records of every request and step."""
-        if not self._planned or not all(entrant.measurement.done for entrant in self._entrants):
+        if not self._demand or not all(entrant.measurement.done for entrant in self._entrants):
             self.measure()
         machine, run = self.study.machine.name, self.run
         found: dict[str, list[dict[str, Any]]] = {"speed": [], "requests": [], "steps": [], "engines": []}
@@ -128,6 +125,9 @@ class Benchmark:
             )
         for name in ("requests", "steps", "engines"):
             run.write_records(name, pd.DataFrame(found[name]))
+        if self._demand and self._demand.prompts:
+            measurements = [entrant.measurement for entrant in self._entrants]
+            run.write_records("lengths", tables.prompt_lengths(self._demand, measurements))
         run.write_table("speed", pd.DataFrame(found["speed"]))
         table = run.table("speed")
         run.set_notes("speed", [*notes, *remarks.ties(table)])
@@ -151,15 +151,15 @@ class Benchmark:
             weights_bytes=int(sizes[variant.name]),
         )
 
-    def _resumed(self, file: Path) -> Measurement:
+    def _resumed(self, file: Path, plan: Plan) -> Measurement:
         try:
             saved = pickle.loads(file.read_bytes())
         except (OSError, EOFError, pickle.UnpicklingError, AttributeError, ImportError, TypeError):
             saved = None
-        # One that was cut short by a latency target is of no use under another.
-        if isinstance(saved, Measurement) and saved.course.missed_ms in (None, self.study.slo.targets_ms):
-            return saved
-        return Measurement(Course(self.study.speed.budget_s))
+        budget_s = self.study.speed.budget_s
+        return (
+            saved.resumed(plan, budget_s) if isinstance(saved, Measurement) else Measurement(Course(budget_s))
+        )
 
     def _take_turn(self, entrant: _Entrant, report: Report) -> None:
         measurement, target, results = entrant.measurement, entrant.target, []
@@ -195,7 +195,7 @@ class Benchmark:
         ending.facts["cold_file_cache"] = cold
         measurement.course = replace(ending.course, left_s=ending.course.left_s - (time.time() - started))
         measurement.rounds.append(results)
-        measurement.endings.append(ending)
+        measurement.endings.append(ending._replace(course=measurement.course))
         with atomic(entrant.file) as partial:
             partial.write_bytes(pickle.dumps(measurement))
 

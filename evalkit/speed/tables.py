@@ -3,10 +3,15 @@
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from evalkit import scheduler
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.speed import figures
 from evalkit.speed.course import Measurement
+from evalkit.speed.demand import Demand
+from evalkit.speed.prompts import NONCE_WORDS
 from evalkit.study import Study
 
 SETTINGS = ("threads", "concurrency", "batch_size", "batch_wait_ms", "offered_rps")
@@ -52,3 +57,21 @@ def records(measurement: Measurement) -> dict[str, list[dict[str, Any]]]:
         requests += [place | settings | asdict(timing) for timing in result.trial.timings]
         steps += [place | {"threads": settings["threads"]} | step for step in result.trial.steps]
     return {"requests": requests, "steps": steps}
+
+
+def prompt_lengths(demand: Demand, measurements: list[Measurement]) -> pd.DataFrame:
+    """Of the user's own prompts. A guess is scaled to the counts of the first server that gave any."""
+    tokens, counted_by = demand.sizes[:, 0], "tokenizer" if demand.tokenized else "characters"
+    for measurement in () if demand.tokenized else measurements:
+        pairs = [
+            (planned, timing.input_tokens - NONCE_WORDS)
+            for result in measurement.results
+            if result.scenario == "single"
+            for planned, timing in zip(result.planned_tokens, result.trial.timings, strict=True)
+            if timing.status == "ok" and not timing.counts_estimated
+        ]
+        if pairs:
+            guessed, counted = np.sum(pairs, axis=0)
+            tokens, counted_by = np.maximum(np.rint(tokens * counted / guessed), 1).astype(int), "server"
+            break
+    return pd.DataFrame({"input_tokens": tokens, "counted_by": counted_by})

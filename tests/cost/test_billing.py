@@ -47,6 +47,7 @@ def test_a_missing_token_price_is_unknown_and_not_zero(empty):
         ({"spot": True, "cold_start": "1h"}, 4, 730 / 24 * 14),
         ({"billing_step": "1h"}, 3, 730 / 24 * 12),
         ({"price": "100/month"}, 3, 300),
+        ({"price": "730/month", "scale_to_zero": {"idle": "20min"}}, 3, 730 / 24 * 11),
     ],
 )
 def test_a_bulk_job_pays_for_the_time_that_it_is_billed(empty, offer, replicas, usd):
@@ -99,6 +100,16 @@ def test_cold_starts_count_in_the_latency_and_cannot_be_assumed_away(empty, run)
     machine = {"price": "1/hour", "scale_to_zero": {"idle": "1min"}}
     row = decided(run, ["q8_0"], machine=machine, workload={"rate": "1/hour"}, **keys)[0]["q8_0@local"]
     assert row.latency_ms_p50 == approx(2000 + 520, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("target", "verdict"),
+    [("2.2s", "fail"), ("2.4s", "inconclusive"), ("2.6s", "inconclusive"), ("2.8s", "pass")],
+)
+def test_a_measured_cold_start_brings_its_interval_to_the_latency(run, target, verdict):
+    """It takes 1.8 to 2.2 s, and the request 0.52 s."""
+    keys = {"machine": {"price": "1/hour", "scale_to_zero": {"idle": "1min"}}, "workload": {"rate": "1/hour"}}
+    assert decided(run, ["q8_0"], slo={"latency_p95": target}, **keys)[0]["q8_0@local"].latency == verdict
 
 
 def test_a_share_pays_its_part_and_gets_its_part(run):

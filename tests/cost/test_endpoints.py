@@ -52,18 +52,55 @@ def test_a_reference_that_never_answered_is_not_recommended(empty, offer):
     assert summary["status"] == "inconclusive" and "connection refused" in summary["reason"]
 
 
-@pytest.mark.parametrize("offer", [BOX, BOX | {"cold_start": "2s"}])
-@pytest.mark.parametrize(("target", "verdict"), [("5s", "fail"), ("10s", "pass")])
-def test_a_failover_drill_is_what_the_recovery_target_is_held_to(empty, offer, target, verdict):
-    write_endpoint(empty)
+def write_drill(run, recovery_s):
+    write_endpoint(run)
     figures = [
         ("cold_start", "cold_start_s", 2),
-        ("failover", "recovery_s", 8),
+        ("failover", "recovery_s", recovery_s),
         ("failover", "requests_lost", 5),
     ]
     drill = pd.DataFrame(figures, columns=["scenario", "metric", "value"]).assign(
         variant="served", machine="local"
     )
-    empty.write_table("speed", pd.concat([empty.table("speed"), drill]))
+    run.write_table("speed", pd.concat([run.table("speed"), drill]))
+
+
+@pytest.mark.parametrize("offer", [BOX, BOX | {"cold_start": "2s"}])
+@pytest.mark.parametrize(("target", "verdict"), [("5s", "fail"), ("10s", "pass")])
+def test_a_failover_drill_is_what_the_recovery_target_is_held_to(empty, offer, target, verdict):
+    write_drill(empty, 8)
     row = decided(empty, [SERVED], offers=[offer], availability={"recovery": target})[0]["served@box"]
     assert (row.availability, row.recovery_s, row.requests_lost, row.cold_start_s) == (verdict, 8, 5, 2)
+
+
+def test_a_server_that_did_not_recover_in_its_drill_is_not_passed_on_its_cold_start(empty):
+    write_drill(empty, np.nan)
+    row = decided(empty, [SERVED], offers=[BOX], availability={"recovery": "10s"})[0]["served@box"]
+    assert row.verdict == "inconclusive" and "failover drill" in row.reason and np.isnan(row.recovery_s)
+
+
+def test_a_request_that_is_too_long_is_lost_only_once(empty):
+    write_endpoint(empty)
+    requests = empty.records("requests")
+    empty.write_records(
+        "requests", pd.concat([requests, requests[:2].assign(input_tokens=9000, status="rejected")])
+    )
+    workload = write_log(empty, np.arange(1000.0), np.where(np.arange(1000) % 4, 100.0, 9000.0))
+    row = decided(empty, [SERVED], offers=[API], workload=workload, speed={"context": 4096})[0]["served@api"]
+    assert row.success_share == 0.75
+
+
+@pytest.mark.parametrize(
+    ("counted_by", "warning"),
+    [("tokenizer", ""), ("server", "scaled to what a server"), ("characters", "four characters a token")],
+)
+def test_own_prompts_give_the_input_lengths_and_the_workload_the_output(empty, counted_by, warning):
+    write_endpoint(empty)
+    lengths = {"input_tokens": [10, 30], "output_tokens": 32, "counted_by": counted_by}
+    empty.write_records("lengths", pd.DataFrame(lengths))
+    sets = [{"name": "own", "kind": "choice", "path": "builtin:support-triage"}]
+    api = {"name": "api", "input_price": "1/Mtok", "output_price": "1/Mtok"}
+    workload = {"rate": "1/s", "prompts": "own", "output_tokens": 200}
+    rows, summary = decided(empty, [SERVED], offers=[api], sets=sets, gates=[], workload=workload)
+    assert rows["api"].usd_per_month == pytest.approx(2.628 * 220)
+    assert [warning in text for text in summary["warnings"]] == [True] * bool(warning)

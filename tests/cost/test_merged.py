@@ -59,6 +59,7 @@ def test_measurements_replace_what_an_offer_declared_or_was_estimated_to_do(run,
     for said in ({"capacity": "1/s"}, {"vcpus": 64}, {"gpu": "a card that no list has"}):
         row = decided(run, ALL, offers=[BIG | said], **BUSY)[0]["f16@big"]
         assert (row.evidence, row.capacity_rps, row.verdict) == ("simulated", plain.capacity_rps, "pass")
+        assert ("It was timed on the CPU" in str(row["flags"])) == ("gpu" in said)
 
 
 def test_a_measured_machine_with_several_gpus_has_a_replica_on_each(run, big):

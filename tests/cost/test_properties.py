@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from evalkit import scheduler
-from evalkit.cost.engines import Context, StepEngine, Stream, SweepEngine, latencies_ms
+from evalkit.cost.engines import PREFILL_TERMS, Context, StepEngine, Stream, SweepEngine, latencies_ms
 from evalkit.cost.traffic import build_traffic
 from tests.cost.runs import decided, study_of
 
@@ -32,6 +32,22 @@ def test_every_request_is_served_once_or_rejected(seed):
     assert len(found["latency_ms"]) == (stream.input_tokens + stream.output_tokens <= 500).sum()
     assert (found["ttft_ms"] > 0).all() and (found["ttft_ms"] <= found["latency_ms"]).all()
     assert np.isfinite(found["latency_ms"]).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_token_of_every_request_is_worked_on_exactly_once(seed):
+    """Where a token costs the same in any step, a replica is busy for as long as its tokens take."""
+    rng = np.random.default_rng(seed)
+    slots, count, token_s = int(rng.integers(1, 9)), 300, 0.001
+    prefill_s = token_s * (np.array(PREFILL_TERMS) == "token")
+    engine = StepEngine(token_s * np.arange(slots + 1), 0.0, prefill_s, step_tokens=256)
+    inputs, outputs = rng.integers(1, 600, count), rng.integers(1, 40, count)
+    arrival_s = np.sort(rng.uniform(0, 10 ** rng.uniform(1, 3), count))
+    done_s = engine.replay(Stream(arrival_s, inputs, outputs, np.ones(count, bool)))[1]
+    work_s = token_s * (inputs + outputs - 1)
+    idle_s = np.maximum(arrival_s - np.append(0, np.maximum.accumulate(done_s)[:-1]), 0).sum()
+    assert done_s.max() - idle_s == pytest.approx(work_s.sum(), rel=1e-9)
+    assert (done_s - arrival_s >= work_s * (1 - 1e-9)).all()
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -96,3 +112,21 @@ def test_declared_replicas_follow_their_formula_and_more_traffic_never_costs_les
     )
     assert less["rented"].replicas == math.ceil(rate / (capacity * utilization))
     assert all(more[name].usd_per_month >= less[name].usd_per_month for name in less)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_on_a_simulated_fleet_a_higher_price_costs_more_and_a_looser_target_no_more(run, seed):
+    rng = np.random.default_rng(seed)
+    workload, usd, target_s = (
+        {"rate": f"{10 ** rng.uniform(0, 1.3)}/s"},
+        rng.uniform(5, 50),
+        rng.uniform(0.6, 2),
+    )
+
+    def row(usd, target_s):
+        keys = {"machine": {"price": f"{usd}/month"}, "slo": {"latency_p95": f"{target_s}s"}}
+        return decided(run, ["q8_0"], workload=workload, **keys)[0]["q8_0@local"]
+
+    before, dearer = row(usd, target_s), row(1.1 * usd, target_s)
+    assert dearer.usd_per_month == pytest.approx(1.1 * before.usd_per_month)
+    assert row(usd, 2 * target_s).usd_per_month <= before.usd_per_month

@@ -4,7 +4,7 @@ import pytest
 from evalkit import cost
 from evalkit.cost import sizing
 from evalkit.inputs.logs import read_log
-from tests.cost.runs import ENCODER, decided, serve, step_cost_s, study_of, write_log, write_run
+from tests.cost.runs import ENCODER, SMALL, decided, serve, step_cost_s, study_of, write_log, write_run
 
 ONE = ["q8_0"]
 ALONE_S = serve([0.0], [128], [32], step_cost_s)[1][0]
@@ -125,3 +125,50 @@ def test_a_real_trace_is_priced_by_its_own_tokens(run, shared_data):
         19366 / 3501.7 * 2.628 * (1154.7 + 2 * 211.1), rel=0.001
     )
     assert rows["q8_0@local"].latency_ms_p95 <= 60_000
+
+
+def log_with_long_ones(run, count, long_ones, tokens=7000.0):
+    return write_log(run, np.arange(float(count)), np.where(np.arange(count) < long_ones, tokens, 128.0))
+
+
+def test_one_giant_in_a_log_does_not_set_the_memory_of_every_slot(run):
+    api = {"name": "api", "variant": "q8_0", "input_price": "1/Mtok", "output_price": "1/Mtok"}
+    keys = {"machine": {"price": "20/month", "ram": "400MB"}, "offers": [api]}
+    usual = row_of(run, workload=log_with_long_ones(run, 1000, 0), **keys)
+    workload = log_with_long_ones(run, 1000, 1)
+    rows, summary = decided(run, ONE, workload=workload, **keys)
+    row = rows["q8_0@local"]
+    assert (row.verdict, row.memory_bytes) == ("pass", usual.memory_bytes)
+    assert (row.too_long_share, rows["q8_0@api"].too_long_share) == (pytest.approx(0.001), 0)
+    assert "0.1% of requests are longer than its context of 512 tokens" in summary["warnings"][0]
+    assert "To serve them, run with speed.context=7168" in summary["warnings"][1]
+    served = row_of(run, workload=workload, speed={"context": 7168}, **keys)
+    assert (served.failed_gate, served.too_long_share) == ("memory", 0) and "speed.context" in served.cure
+    look = cost.first_look(study_of(ONE, workload=workload, **keys), {"q8_0": SMALL}, run.records("traffic"))
+    assert look["memory_bytes"][0] < 260e6
+
+
+@pytest.mark.parametrize(("count", "long_ones"), [(1000, 2), (50, 1)])
+def test_long_requests_too_common_to_reject_are_named_as_what_sets_the_memory(run, count, long_ones):
+    row = row_of(run, workload=log_with_long_ones(run, count, long_ones))
+    assert row.too_long_share == 0
+    assert "memory for 7,032 tokens, though 95% of requests fit in 160" in row["flags"]
+
+
+def test_a_fleet_that_meets_the_target_only_by_taking_turns_says_what_chance_would_take(run):
+    keys = {"workload": {"rate": "10/s"}, "slo": {"latency_p95": "1s"}}
+    turns, chance = row_of(run, **keys), row_of(run, routing="random", **keys)
+    assert f"not at random. {chance.replicas - turns.replicas} more replicas" in turns["flags"]
+    assert "in turn" not in chance["flags"]
+    assert "in turn" not in str(row_of(run, workload={"rate": "10/s"}, slo={"latency_p95": "60s"})["flags"])
+
+
+def test_a_fleet_that_meets_the_target_only_at_the_timed_speed_says_what_a_slower_one_takes(run, tmp_path):
+    keys = {"workload": {"rate": "10/s"}, "slo": {"latency_p95": "1s"}}
+    row, slower = row_of(run, **keys), row_of(write_run(tmp_path / "slower", {"q8_0": 1.2}), **keys)
+    assert "if it runs 20% slower than it was timed" in row["flags"]
+    assert f"at times. {slower.replicas - row.replicas} more replica" in row["flags"]
+    noisy = row_of(write_run(tmp_path / "noisy", {"q8_0": 1}, rounds=(0.85, 1, 1.15)), **keys)
+    assert f"as its measurements allow. {noisy.replicas_high - noisy.replicas} more" in noisy["flags"]
+    assert "No number of replicas" in row_of(run, slo={"latency_p95": f"{1.1 * ALONE_S}s"})["flags"]
+    assert "slower" not in str(row_of(run, slo={"latency_p95": "60s"})["flags"])

@@ -6,11 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from evalkit.cost import what_if
 from evalkit.runtimes.engine import Engine, EngineSettings
 from evalkit.runtimes.protocols import Request, Timing, Trial
-from evalkit.speed import figures, remarks, rounds, sweeps, telemetry
-from evalkit.speed.course import Course, Ending, Result
+from evalkit.speed import figures, remarks, rounds, servers, sweeps, telemetry
+from evalkit.speed.course import Course, Ending, Measurement, Result
 from evalkit.speed.demand import Demand
+from evalkit.speed.prompts import Prompts
+from evalkit.study import stored_study
 from tests.mock_server import MockServer
 from tests.runtimes.test_engine import Sleeper
 from tests.steps import DOCS, figure, notes, take, unused_port
@@ -160,9 +163,55 @@ def test_a_launched_server_is_timed_drilled_and_held_against_its_file_in_process
         workload=WORKLOAD,
     )
     own = run.table("speed").query("variant == 'served'")
+    priced = what_if(stored_study(run, {"availability.recovery": "1ms"}), run).table.set_index("variant")
+    assert priced.at["served", "availability"] == "fail"
+    for metric in ("recovery_s", "requests_lost"):
+        assert priced.at["served", metric] == figure(own, metric=metric)
     for metric in ("load_s", "peak_memory_bytes", "recovery_s", "requests_lost"):
         assert figure(own, metric=metric) > 0
     assert np.isfinite(figure(own, metric="http_overhead_ms"))
+
+
+def test_what_http_adds_does_not_grow_with_the_spread_of_request_sizes():
+    def timed(*latencies_ms):
+        trial = Trial([Timing(0, 8, 2, "ok", latency_ms=ms) for ms in latencies_ms], [], 1)
+        return Measurement(Course(0), [[Result("single", {}, trial, None)]])
+
+    (row,) = servers.http_overhead(timed(14, 1006, 105), timed(10, 1000, 100))
+    assert (row["value"], row["high"]) == pytest.approx((5, 5 + 4.303 / 3**0.5), rel=1e-3)
+
+
+def test_another_rate_redoes_the_load_tests_and_own_prompts_are_counted_by_the_server(tmp_path):
+    (tmp_path / "own.csv").write_text("prompt,reference\n" + f"{' '.join('a' * 40)},b\n" * 3)
+    sets = [{"name": "own", "kind": "generate", "path": str(tmp_path / "own.csv")}]
+    with MockServer(ttft_ms=1, tpot_ms=1) as mock:
+        study = {
+            "variants": [{"endpoint": mock.url}],
+            "sets": sets,
+            "speed": {"budget": "2s", "sweeps": False},
+        }
+
+        def timed(rate):
+            workload = {"rate": rate, "output_tokens": 2, "prompts": "own"}
+            return take(tmp_path / "run", "speed", workload=workload, **study)
+
+        first = timed("3/s").records("requests")
+        assert timed("3/s").records("requests").equals(first)
+        run = timed("5/s")
+    tests = run.table("speed").query("scenario in ('expected', 'peak')")
+    assert set(tests["offered_rps"] * run.records("engines")["tested_replicas"][0]) == {5}
+    lengths = run.records("lengths")  # of 79 characters and 40 words each
+    assert set(lengths["counted_by"]) == {"server"} and lengths["input_tokens"].between(39, 43).all()
+
+
+def test_only_the_last_round_is_timed_again_under_another_load():
+    plan = SimpleNamespace(load="old", targets_ms={})
+    courses = [Course(80, 1), Course(50, 2), Course(0, 3, tested_load="old")]
+    saved = Measurement(courses[-1], [["a"], ["b"], ["c"]], [Ending(course, {}, {}) for course in courses])
+    assert saved.resumed(plan, 120).done
+    plan.load = "new"
+    again = saved.resumed(plan, 120)
+    assert (again.results, again.course, again.done) == (["a", "b"], courses[1], False)
 
 
 def open_loop(served, behind):
@@ -180,6 +229,23 @@ def test_a_percentile_needs_enough_samples_and_does_not_forget_stragglers():
     assert known(open_loop(100, 8)) == ["latency_ms_p50"]
 
 
+def test_a_failed_stream_has_no_latency_and_guessed_counts_give_estimated_rates():
+    timings = [Timing(0, 8, 2, "ok", 5, 5, 10, counts_estimated=True)] * 6 + [
+        Timing(0, 8, 2, "failed", 1, 1, 2)
+    ] * 9
+    rows = pd.DataFrame(figures.trial_rows([Result("single", {}, Trial(timings, [], 1), None)], {}, None))
+    assert (figure(rows, metric="latency_ms_p50"), figure(rows, metric="error_rate")) == (10, 0.6)
+    assert figure(rows, "evidence", metric="decode_tokens_per_s") == "estimated"
+
+
+def test_no_two_prompts_that_a_server_is_sent_start_alike():
+    rounds = [Prompts(lambda text: len(text.split()), cached_elsewhere=True) for _ in range(2)]
+    sent = []
+    for prompts in rounds * 10:
+        sent += [prompts.synthetic(1), prompts.own("same"), prompts.own([{"content": "same"}])[0]["content"]]
+    assert len({tuple(text.split()[:4]) for text in sent}) == len(sent)
+
+
 def test_overload_has_its_verdict_and_the_rate_that_was_sustained():
     rows = pd.DataFrame(figures.trial_rows([open_loop(50, 150)], {}, None))
     assert figure(rows, "note", metric="requests_per_s") == "cannot keep up: offered 20/s, it sustained 5/s"
@@ -190,10 +256,14 @@ def test_steal_crowding_and_a_build_that_wastes_the_cpu_are_warned_of(monkeypatc
     monkeypatch.setattr(remarks.host, "cpu", lambda: {"instruction_sets": ["avx2", "fma"]})
     result = open_loop(9, 0)._replace(scenario="single", usage=telemetry.Usage(np.nan, 0.2, 0.4))
     found = remarks.on_variant(
-        "q", "llama.cpp", [result], [Ending(Course(0), {}, {"build_features": ["FMA"]})]
+        "q",
+        "llama.cpp",
+        [result],
+        [Ending(Course(0), {}, {"build_features": ["FMA"], "placement": "1 of 3 layers on the GPU"})],
     )
     warnings = " ".join(note.text for note in found if note.warning)
     assert "without the CPU's AVX2," in warnings and "took 20%" in warnings and "a core 40%" in warnings
+    assert "q ran with 1 of 3 layers on the GPU" in warnings
 
 
 def test_the_time_lost_to_others_is_recorded_for_each_variant(run):
