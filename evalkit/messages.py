@@ -5,8 +5,10 @@ from collections.abc import Iterable
 Message = dict[str, str]  # role, content
 
 
-def plain_text(messages: Iterable[Message]) -> str:
+def plain_text(messages: str | Iterable[Message]) -> str:
     """Turns are set apart by a blank line, and an answer follows its question after one space."""
+    if isinstance(messages, str):
+        return messages
     text = ""
     for message in messages:
         gap = " " if message["role"] == "assistant" else "\n\n"

@@ -10,7 +10,7 @@ COMMIT = "a" * 40
 
 class Hub(ThreadingHTTPServer):
     def __init__(self, repositories):
-        """`repositories` maps an id to its folder. `owner/gated` is gated."""
+        """`repositories` maps an id to its folder. Those that start with `owner/gated` are gated."""
         super().__init__(("127.0.0.1", 0), _Routes)
         self.repositories = repositories
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -34,7 +34,7 @@ class _Routes(BaseHTTPRequestHandler):
         elif self.path.startswith("/api/"):
             files = [{"rfilename": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
             self._reply(200, json.dumps({"id": name, "sha": COMMIT, "siblings": files}).encode())
-        elif name == "owner/gated":
+        elif name.startswith("owner/gated"):
             self._reply(401, b"", **{"X-Error-Code": "GatedRepo"})
         else:
             content = (folder / parts[-1]).read_bytes()

@@ -45,6 +45,7 @@ class Behaviour:
     stalls: int = 0  # so many of the next requests get no answer
     stream_fault: str = ""  # after two chunks: "error", "cut", "stop", "done" or "garbage"
     redirect_to: str = ""
+    finish_reason: str = ""  # in place of the true one
 
 
 def tokenize(text):
@@ -164,7 +165,7 @@ class MockServer:
         tokens += [("content", token) for token in tokenize(answer)]
         if how.can_force_length and (body.get("ignore_eos") or body.get("min_tokens")):
             tokens += [("content", " and")] * limit
-        return tokens[:limit], "length" if len(tokens) >= limit else "stop"
+        return tokens[:limit], how.finish_reason or ("length" if len(tokens) >= limit else "stop")
 
     async def _complete(self, request, body):
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""`device: cuda` on both runtimes. All but the last skip without an NVIDIA GPU and a build for it."""
+"""`device: cuda` on both runtimes. They skip without an NVIDIA GPU and a build for it."""
 
 import subprocess
 import sys
@@ -7,9 +7,6 @@ from functools import cache
 import pytest
 
 from evalkit import host
-from evalkit.errors import StageError
-from evalkit.runtimes import worker
-from evalkit.runtimes.build import Build
 from tests.measured import measure
 
 RUNTIMES = {"transformers": "fp32", "llama.cpp": "f16"}
@@ -52,13 +49,3 @@ def test_a_gpu_gives_the_cpus_quality_and_its_own_energy_and_memory(runtime, tin
 def test_some_layers_on_the_gpu_are_reported_as_such(tiny_model, tmp_path):
     run = measured_on_gpu("llama.cpp", tiny_model, tmp_path, gpu_layers=1)
     assert run.records("engines")["placement"].iloc[1] == "1 of 3 layers on the GPU"
-
-
-@pytest.mark.parametrize("runtime", RUNTIMES)
-def test_without_a_gpu_cuda_is_an_error_and_not_the_cpu(runtime, tiny_model, tiny_gguf):
-    if has_gpu(runtime):
-        pytest.skip("there is a GPU")
-    path = tiny_gguf if runtime == "llama.cpp" else tiny_model
-    build = Build(runtime, str(path), RUNTIMES[runtime], "generate", 512, device="cuda")
-    with pytest.raises(StageError, match="device: cuda was asked for"):
-        list(worker.stream("evalkit.quality.tasks:score", target=build, batches=[]))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, LlamaFileType
 
 from evalkit.errors import InputError
+from evalkit.files import digest, file_sha256
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -68,8 +69,8 @@ class Header:
     @property
     def precision(self) -> str:
         try:
-            return LlamaFileType(self.metadata["general.file_type"]).name.partition("_")[2].lower()
-        except (KeyError, ValueError):
+            return LlamaFileType(self.metadata["general.file_type"]).name.split("_", 1)[1].lower()
+        except (LookupError, ValueError):
             return next(iter(self.tensor_types))
 
 
@@ -116,11 +117,14 @@ def parse_header(stream: Stream, name: str) -> Header:
         tensors = {}
         for _ in range(tensor_count):
             tensor_name = parser.text()
-            shape = tuple(reversed([parser.number("Q") for _ in range(parser.number("I"))]))
+            if (axes := parser.number("I")) > 4:
+                raise EOFError
+            shape = tuple(reversed([parser.number("Q") for _ in range(axes)]))
             tensors[tensor_name] = Tensor(
                 shape, GGMLQuantizationType(parser.number("I")), name, parser.number("Q")
             )
-    except (EOFError, KeyError, RecursionError):
+        start = parser.position + -parser.position % metadata.get("general.alignment", 32)
+    except (EOFError, KeyError, RecursionError, ZeroDivisionError):
         raise InputError(
             f"{name}: its header is cut short or damaged. Download or convert it again."
         ) from None
@@ -128,7 +132,6 @@ def parse_header(stream: Stream, name: str) -> Header:
         raise InputError(
             f"{name} has a tensor type that the gguf package does not know. Upgrade it."
         ) from None
-    start = parser.position + -parser.position % metadata.get("general.alignment", 32)
     return Header(metadata, {key: t._replace(offset=start + t.offset) for key, t in tensors.items()})
 
 
@@ -137,6 +140,16 @@ def shard_names(name: str) -> list[str]:
     if not (match := _SHARD.fullmatch(name)):
         return [name]
     return [f"{match[1]}-{index:05d}-of-{match[2]}.gguf" for index in range(1, int(match[2]) + 1)]
+
+
+def shards(path: Path) -> list[Path]:
+    return [Path(name) for name in shard_names(str(path))]
+
+
+def gguf_sha256(path: Path) -> str:
+    """Of a single file, its own hash; of a split one, a digest of its shards'."""
+    hashes = [file_sha256(shard) for shard in shards(path)]
+    return hashes[0] if len(hashes) == 1 else digest(hashes)
 
 
 def join_headers(headers: Sequence[Header]) -> Header:
@@ -148,7 +161,7 @@ def join_headers(headers: Sequence[Header]) -> Header:
 def read_header(path: Path) -> Header:
     """The header of a local file and its shards, which must all be there, whole."""
     headers = []
-    for shard in map(Path, shard_names(str(path))):
+    for shard in shards(path):
         if not shard.is_file():
             raise InputError(
                 f"{shard} is missing. Check the path; a split GGUF needs every shard in one folder."

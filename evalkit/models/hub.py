@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, disable_progress_bars
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
 from evalkit.errors import InputError, StageError
 from evalkit.models.gguf_file import Header, parse_header
@@ -24,8 +23,14 @@ class Repo:
     commit: str
     files: dict[str, int | None]  # sizes in bytes, where the Hub gives them
     parameters: int | None
+    caveat: str = ""  # for a message about a missing file, where `files` are only the cached ones
 
     def cached(self, file: str) -> Path | None:
+        """A file of another size than the Hub's is damaged, and does not count."""
+        found = self._in_cache(file)
+        return found if found and self.files[file] in (None, found.stat().st_size) else None
+
+    def _in_cache(self, file: str) -> Path | None:
         found = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.commit)
         return Path(found) if isinstance(found, str) else None
 
@@ -35,16 +40,15 @@ class Repo:
         for file in files:
             try:
                 path = self.cached(file) or huggingface_hub.hf_hub_download(
-                    self.name, file, revision=self.commit
+                    self.name, file, revision=self.commit, force_download=bool(self._in_cache(file))
                 )
             except errors.GatedRepoError as error:
                 raise _refusal(self.name, error) from None
             except Exception as error:  # the client's transport errors share no base class with its own
                 raise StageError(f"{self.name}: {file} could not be downloaded: {_gist(error)}") from None
         folder = Path(path).parents[len(Path(file).parts) - 1]
-        main = (
-            folder.parents[1] / "refs" / "main"
-        )  # a download by commit does not note it, and offline needs it
+        # A download by commit does not note it, and working offline needs it.
+        main = folder.parents[1] / "refs" / "main"
         if os.access(folder.parents[1], os.W_OK) and not (main.exists() and main.read_text() == self.commit):
             main.parent.mkdir(exist_ok=True)
             main.write_text(self.commit)
@@ -55,17 +59,19 @@ class Repo:
             return self.files[file]
         try:
             return huggingface_hub.get_hf_file_metadata(self._url(file), timeout=20).size
-        except errors.HfHubHTTPError:
+        except Exception:  # as in `download`
             return None
 
     def gguf_header(self, file: str) -> Header:
         """Reads only as far into the file as its header goes."""
         request: dict[str, Any] = {"headers": build_hf_headers(), "follow_redirects": True, "timeout": 60}
         try:
-            with httpx.stream("GET", self._url(file), **request) as response:
-                response.raise_for_status()
+            with huggingface_hub.get_session().stream("GET", self._url(file), **request) as response:
+                hf_raise_for_status(response)
                 return parse_header(io.BufferedReader(_Body(response.iter_bytes())), f"{self.name}/{file}")
-        except httpx.HTTPError as error:
+        except InputError:
+            raise
+        except Exception as error:  # as in `download`
             raise _refusal(self.name, error) from None
 
     def _url(self, file: str) -> str:
@@ -126,4 +132,5 @@ def _cached_repo(name: str, cause: Exception) -> Repo:
         for file in folder.rglob("*")
         if file.is_file()
     }
-    return Repo(name, folder.name, dict(files), None)
+    caveat = f" Only the local cache was searched, since the Hub did not answer ({_gist(cause)})."
+    return Repo(name, folder.name, dict(files), None, caveat)

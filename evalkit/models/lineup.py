@@ -9,7 +9,7 @@ from evalkit.errors import InputError
 from evalkit.models.memory import estimate_memory
 from evalkit.models.source import Source, describe, gguf_choices
 from evalkit.study import SetSpec, Study, Task, Variant, build_study
-from evalkit.study.variants import GGUF_BITS, precision_in_name
+from evalkit.study.variants import GGUF_BITS, TORCH_BITS, precision_in_name
 
 DEFAULT_VARIANTS = ("q8_0", "q4_k_m")
 DEFAULT_RATE = "0.1/s"
@@ -43,7 +43,7 @@ def scoring_bytes(source: Source, precision: str | None) -> int:
     header = source.header
     return estimate_memory(
         source.shape,
-        runtime="transformers" if precision in ("fp32", "fp16", "int8", "nf4") else "llama.cpp",
+        runtime="transformers" if precision in TORCH_BITS and not header else "llama.cpp",
         precision=precision or "",
         context=1024,
         slots=1,
@@ -69,6 +69,18 @@ def main_metric(spec: SetSpec, task: Task, labelled: bool) -> str:
     )
 
 
+def _ready_made(variant: Variant, model: str, files: list[str]) -> str:
+    named = [file for file in files if precision_in_name(file) == variant.precision]
+    if not named or variant.runtime != "llama.cpp":
+        raise InputError(f"variants: {model} has no file for '{variant.name}'. It has: {', '.join(files)}.")
+    if len(named) > 1:
+        raise InputError(
+            f"variants: {model} has several {variant.precision} files: {', '.join(named)}. "
+            f"Give the one that you mean as a 'model', such as {model}/{named[0]}."
+        )
+    return named[0]
+
+
 class _Resolver:
     def __init__(self, study: Study) -> None:
         self.study = study
@@ -82,17 +94,17 @@ class _Resolver:
             return variant
         entry = {"model": self.study.model, "device": self.study.device, **variant.dump()}
         if files := self.choices(entry["model"]):
-            named = {precision_in_name(file): file for file in files}
-            if variant.precision not in named or variant.runtime != "llama.cpp":
-                raise InputError(
-                    f"variants: {entry['model']} has no file for '{variant.name}'. It has: {', '.join(files)}."
-                )
-            entry["model"] += f"/{named[variant.precision]}"
+            entry["model"] += f"/{_ready_made(variant, entry['model'], files)}"
         header = self.describe(entry["model"]).header
         if header and variant.runtime == "transformers":
             raise InputError(
                 f"variants: '{variant.name}' runs on transformers, which needs the original checkpoint and not "
                 f"{entry['model']}. Choose a GGUF type, such as f16 or q8_0."
+            )
+        if header and variant.precision == header.precision and (variant.imatrix or variant.calibration):
+            raise InputError(
+                f"variants: {entry['model']} is {header.precision} already, so nothing would be quantized with the "
+                f"importance matrix of '{variant.name}'. Give it a more precise file as its 'model'."
             )
         if header and GGUF_BITS.get(variant.precision or "", 0) > GGUF_BITS.get(header.precision, 32):
             raise InputError(
@@ -104,7 +116,7 @@ class _Resolver:
     def default_reference(self, variants: list[Variant]) -> Variant:
         local = [variant for variant in variants if not variant.endpoint]
         model = self.study.model or (local[0].model if local else None)
-        if model is None or (variants and not local and not self.study.model):
+        if model is None:
             return variants[0]
         if files := self.choices(model):
             kinds = sorted(filter(None, map(precision_in_name, files)), key=lambda kind: -GGUF_BITS[kind])

@@ -42,7 +42,8 @@ def estimate_memory(
     weights = weights_bytes or shape.weights_bytes(precision)
     tokens, value_bytes, kv_bits = context * slots, 4, _KV_BITS[kv_cache]
     if runtime == "llama.cpp":
-        tokens = min(tokens, _MICRO_BATCH)
+        # An encoder takes each input whole.
+        tokens = min(tokens, _MICRO_BATCH if shape.task == "generate" else max(_MICRO_BATCH, context))
     else:  # it evaluates a whole batch of prompts at once, and caches in the type that it computes in
         value_bytes = 2 if precision in ("bf16", "fp16") else 4
         kv_bits = 8 * value_bytes

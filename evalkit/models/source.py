@@ -1,5 +1,6 @@
 """From what a study calls a model to its files: described first, fetched only when needed."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -8,13 +9,14 @@ from evalkit.errors import InputError, suggest
 from evalkit.files import digest, file_sha256
 from evalkit.models import checkpoint, gguf_file
 from evalkit.models.checkpoint import EncoderSettings
+from evalkit.models.dimensions import config_shape, gguf_shape
 from evalkit.models.gguf_file import Header
 from evalkit.models.hub import Repo, find_repo
 from evalkit.models.shape import Shape
-from evalkit.study import Task
 from evalkit.study.variants import is_gguf
 
 _SETTINGS = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _GGUF_POOLING = {1: "mean", 2: "cls", 3: "lasttoken"}
 
 
@@ -69,8 +71,10 @@ def gguf_choices(model: str) -> list[str]:
     files = _listing(model)[1]
     if any(file.endswith((".safetensors", ".bin")) for file in files):
         return []
-    models = (file for file in files if is_gguf(file) and not {"mmproj", "imatrix"} & set(_words(file)))
-    return sorted({gguf_file.shard_names(file)[0] for file in models})
+    models = {file for file in files if is_gguf(file) and not {"mmproj", "imatrix"} & set(_words(file))}
+    firsts = {gguf_file.shard_names(file)[0] for file in models}
+    # Some repositories hold a file both whole and split.
+    return sorted(file for file in firsts if re.sub(r"-00001-of-\d{5}", "", file) not in models - {file})
 
 
 def _words(file: str) -> list[str]:
@@ -79,7 +83,12 @@ def _words(file: str) -> list[str]:
 
 def describe(model: str, trust_remote_code: bool = False) -> Source:
     """Reads a model's settings, and downloads none of its weights."""
-    return _describe_gguf(model) if is_gguf(model) else _describe_checkpoint(model, trust_remote_code)
+    source = _describe_gguf(model) if is_gguf(model) else _describe_checkpoint(model, trust_remote_code)
+    if source.shape.task == "classify" and source.encoder and len(source.encoder.labels) < 2:
+        raise InputError(
+            f"model: {model} gives one score, not a class. Rerankers and regressors are not covered."
+        )
+    return source
 
 
 def _listing(model: str) -> tuple[Repo | None, list[str]]:
@@ -95,15 +104,16 @@ def _listing(model: str) -> tuple[Repo | None, list[str]]:
 
 def _describe_checkpoint(model: str, trust_remote_code: bool) -> Source:
     repo, files = _listing(model)
+    caveat = repo.caveat if repo else ""
     if "config.json" not in files:
         raise InputError(
-            f"model: {model} has no config.json. Give a folder from save_pretrained, or a .gguf."
+            f"model: {model} has no config.json. Give a folder from save_pretrained, or a .gguf.{caveat}"
         )
     # Subfolders hold other exports of the model, except sentence-transformers' numbered modules.
     files = [file for file in files if "/" not in file or file[0].isdigit()]
     settings = [file for file in files if file.endswith(_SETTINGS + ((".py",) if trust_remote_code else ()))]
     folder = repo.download(settings) if repo else Path(model)
-    weights = _weight_files(model, folder, files)
+    weights = _weight_files(model, folder, files, caveat)
     config = checkpoint.text_config(folder)
     if config.get("auto_map") and not trust_remote_code and not _built_in(config):
         raise InputError(
@@ -114,78 +124,34 @@ def _describe_checkpoint(model: str, trust_remote_code: bool) -> Source:
             f"model: {model} is already quantized. Give its original, or serve it as an endpoint."
         )
     parameters = repo.parameters if repo else None
-    here = [folder / file for file in weights if "/" not in file]
-    if all(file.suffix == ".safetensors" and file.exists() for file in here):
-        parameters = checkpoint.count_parameters(here)
-    shape = _config_shape(model, config, _task(model, config, "modules.json" in files), parameters)
+    main = [file for file in weights if "/" not in file]
+    if all(file.endswith(".safetensors") and (not repo or repo.cached(file)) for file in main):
+        parameters = checkpoint.count_parameters([folder / file for file in main])
+    shape = config_shape(model, config, "modules.json" in files, parameters)
     encoder = None if shape.task == "generate" else checkpoint.encoder_settings(folder, shape.context)
-    if shape.task == "classify" and encoder and len(encoder.labels) < 2:
-        raise InputError(
-            f"model: {model} gives one score, not a class. Rerankers and regressors are not covered."
-        )
     return Source(model, shape, folder, settings, weights, repo, encoder=encoder)
 
 
-def _weight_files(model: str, folder: Path, files: list[str]) -> list[str]:
-    for single in ("model.safetensors", "pytorch_model.bin"):
+def _weight_files(model: str, folder: Path, files: list[str], caveat: str) -> list[str]:
+    modules: dict[str, str] = {}  # each numbered module's weights, in the better format that it has
+    for single in _WEIGHTS:
+        for file in files:
+            if file.endswith(f"/{single}"):
+                modules.setdefault(file.removesuffix(single), file)
+    for single in _WEIGHTS:
         index = checkpoint.read_json(folder / f"{single}.index.json")
         shards = [single] if single in files else sorted(set(index.get("weight_map", {}).values()))
         if missing := [shard for shard in shards if shard not in files]:
-            raise InputError(f"model: {model} lacks {missing[0]}. Download or save it again.")
+            raise InputError(f"model: {model} lacks {missing[0]}. Download or save it again.{caveat}")
         if shards:
-            return shards + [file for file in files if file.endswith(f"/{single}")]
-    raise InputError(
-        f"model: {model} has no model.safetensors or pytorch_model.bin. If it is on the Hub, connect to fetch it."
-    )
+            return [*shards, *modules.values()]
+    raise InputError(f"model: {model} has no {' or '.join(_WEIGHTS)}. Download or save it again.{caveat}")
 
 
 def _built_in(config: dict[str, Any]) -> bool:
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     return config.get("model_type") in CONFIG_MAPPING_NAMES
-
-
-def _task(model: str, config: dict[str, Any], sentence_transformer: bool) -> Task:
-    architecture = (config.get("architectures") or [""])[0]
-    if not config.get("is_encoder_decoder"):
-        if architecture.endswith("ForSequenceClassification"):
-            return "classify"
-        if sentence_transformer:
-            return "embed"
-        if architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
-            return "generate"
-        if architecture.endswith(("Model", "ForMaskedLM")) and "vocab_size" in config:
-            return "embed"
-    raise InputError(
-        f"model: {model} is a {architecture or config.get('model_type')}. evalkit measures decoder-only language "
-        "models, text embedding models and text classifiers."
-    )
-
-
-def _config_shape(model: str, config: dict[str, Any], task: Task, parameters: int | None) -> Shape:
-    def first(*keys: str, default: int | None = None) -> int:
-        value = next((config[key] for key in keys if config.get(key)), default)
-        if value is None:
-            raise InputError(f"model: the config.json of {model} does not give {keys[0]}.")
-        return int(max(value) if isinstance(value, list) else value)
-
-    hidden = first("hidden_size", "n_embd", "dim", "d_model")
-    layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-    heads = first("num_attention_heads", "n_head", "n_heads", default=1)
-    kv_heads = first("num_key_value_heads", "num_kv_heads", default=heads)
-    head_dim = first("head_dim", default=hidden // heads)
-    feed_forward = first("intermediate_size", "n_inner", "hidden_dim", "ffn_dim", default=4 * hidden)
-    vocabulary = first("vocab_size")
-    context = first("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", default=2048)
-    if config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet"):
-        context -= 2  # their positions start after the padding index
-    block = hidden * (
-        2 * head_dim * (heads + kv_heads) + 3 * feed_forward * first("num_local_experts", default=1)
-    )
-    parameters = parameters or layers * block + vocabulary * hidden
-    return Shape(
-        task, parameters, layers, hidden, heads, kv_heads, head_dim, feed_forward, vocabulary, context
-    )
 
 
 def _describe_gguf(model: str) -> Source:
@@ -199,9 +165,8 @@ def _describe_gguf(model: str) -> Source:
     else:
         repo, shards = find_repo("/".join(path.parts[:2])), gguf_file.shard_names("/".join(path.parts[2:]))
         if missing := [shard for shard in shards if shard not in repo.files]:
-            raise InputError(
-                f"model: {repo.name} has no {missing[0]}. {suggest(missing[0], filter(is_gguf, repo.files))}"
-            )
+            cure = repo.caveat.strip() or suggest(missing[0], filter(is_gguf, repo.files))
+            raise InputError(f"model: {repo.name} has no {missing[0]}. {cure}")
         if all(map(repo.cached, shards)):
             header = gguf_file.read_header(repo.download(shards) / shards[0])
         else:
@@ -214,32 +179,3 @@ def _describe_gguf(model: str) -> Source:
             shape.context, pooling, labels=header.setting("classifier.output_labels", [])
         )
     return Source(model, shape, folder, [], shards, repo, header, encoder)
-
-
-def gguf_shape(header: Header, name: str) -> Shape:
-    def number(key: str, default: int = 0) -> int:
-        value = header.setting(key) or default
-        return int(max(value) if isinstance(value, list) else value)
-
-    if "token_embd.weight" not in header.tensors or not number("block_count"):
-        raise InputError(
-            f"model: {name} holds no text model. Give the model's own file, not an adapter or projector."
-        )
-    task: Task = "generate"
-    if "cls.output.weight" in header.tensors:
-        task = "classify"
-    elif header.setting("attention.causal") is False or header.setting("pooling_type"):
-        task = "embed"
-    hidden, heads = number("embedding_length"), number("attention.head_count", 1)
-    return Shape(
-        task=task,
-        parameters=header.parameters,
-        layers=number("block_count"),
-        hidden=hidden,
-        heads=heads,
-        kv_heads=number("attention.head_count_kv", heads),
-        head_dim=number("attention.key_length", hidden // heads),
-        feed_forward=number("feed_forward_length", 4 * hidden),
-        vocabulary=header.tensors["token_embd.weight"].shape[0],
-        context=number("context_length", 2048),
-    )

@@ -1,7 +1,8 @@
 """Making GGUF files. Each is cached under the hash of what it is made from."""
 
-from dataclasses import replace
+import errno
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from evalkit.files import cached_file, digest, file_sha256
 from evalkit.inputs.sets import read_corpus
 from evalkit.models import converter
 from evalkit.models.checkpoint import text_config
-from evalkit.models.gguf_file import read_header, shard_names
+from evalkit.models.gguf_file import gguf_sha256, read_header
 from evalkit.models.importance import read_importance
 from evalkit.models.source import Source
 from evalkit.progress import Report
@@ -23,17 +24,34 @@ _QUANTIZE = "evalkit.runtimes.llamacpp.quantizer:quantize"
 _SHARPNESS = 32
 
 
+def _write(task: str, target: Path, **arguments: Any) -> None:
+    """Run a task that writes `target`. Neither llama.cpp nor numpy says so when the disk is full."""
+    try:
+        worker.call(task, target=target, **arguments)
+    except StageError:
+        try:
+            with target.open("ab") as file:
+                file.write(bytes(2**20))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StageError(
+                    f"{error.strerror} for {target.parent}. Free some space, or point EVALKIT_CACHE at another "
+                    "disk; the same command then resumes."
+                ) from None
+        raise
+
+
 def converted(source: Source, study: Study, precision: str = "f16") -> Path:
     """The checkpoint as an unquantized GGUF. A GGUF is returned as it is."""
     if source.header:
         return source.fetch()
 
     def convert(target: Path) -> None:
-        worker.call(
+        _write(
             "evalkit.models.converter:convert",
+            target,
             converter=converter.locate(study.llama_cpp_source),
             checkpoint=source.fetch(),
-            target=target,
             precision=precision,
             trust_remote_code=study.trust_remote_code,
         )
@@ -68,14 +86,13 @@ def _restore_relu(path: Path, precision: str) -> None:
             values *= factor
         values.flush()
     copy = path.with_suffix(".copy.partial")
-    worker.call(
-        _QUANTIZE,
-        source=path,
-        target=copy,
-        precision=precision,
-        metadata={"bert.classifier.activation": "gelu"},
-    )
-    copy.replace(path)
+    try:
+        _write(
+            _QUANTIZE, copy, source=path, precision=precision, metadata={"bert.classifier.activation": "gelu"}
+        )
+        copy.replace(path)
+    finally:
+        copy.unlink(missing_ok=True)
 
 
 def importance(variant: Variant, base: Build, report: Report) -> Path | None:
@@ -85,12 +102,11 @@ def importance(variant: Variant, base: Build, report: Report) -> Path | None:
 
     def calibrate(target: Path) -> None:
         task = "evalkit.runtimes.llamacpp.quantizer:calibrate"
-        build = replace(base, kv_cache="f16", device="cpu")
-        for fraction in worker.stream(task, build=build, text=text, windows=windows, target=target):
+        for fraction in worker.stream(task, build=base, text=text, windows=windows, target=target):
             report(fraction)
 
     return cached_file(
-        "gguf", f"{digest(file_sha256(Path(base.path)), text, windows)}-imatrix.gguf", calibrate
+        "gguf", f"{digest(gguf_sha256(Path(base.path)), text, windows)}-imatrix.gguf", calibrate
     )
 
 
@@ -99,15 +115,7 @@ def quantized(base: Path, precision: str, imatrix: Path | None) -> Path:
         raise StageError(f"{imatrix} names none of this model's tensors, so it was made for another model.")
 
     def quantize(target: Path) -> None:
-        worker.call(_QUANTIZE, source=base, target=target, precision=precision, imatrix=imatrix)
+        _write(_QUANTIZE, target, source=base, precision=precision, imatrix=imatrix)
 
-    key = digest(content_hash(base), imatrix and file_sha256(imatrix), converter.version())
+    key = digest(gguf_sha256(base), imatrix and file_sha256(imatrix), converter.version())
     return cached_file("gguf", f"{key}-{precision}.gguf", quantize)
-
-
-def shards(path: Path) -> list[Path]:
-    return [Path(name) for name in shard_names(str(path))]
-
-
-def content_hash(path: Path) -> str:
-    return digest([file_sha256(shard) for shard in shards(path)])

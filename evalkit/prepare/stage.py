@@ -8,8 +8,8 @@ import pandas as pd
 
 from evalkit import host
 from evalkit.errors import InputError, StageError
-from evalkit.files import cached_json, digest, file_sha256
-from evalkit.models.gguf_file import read_header
+from evalkit.files import cached_json, digest
+from evalkit.models.gguf_file import gguf_sha256, read_header, shards
 from evalkit.models.lineup import Lineup, fits, room_bytes, scoring_bytes
 from evalkit.models.source import Source
 from evalkit.prepare import ggufs
@@ -137,7 +137,7 @@ class Preparation:
         theirs = self._plain_build(original, "transformers", original.fetch(), "fp32")
         ours = self._plain_build(source, "llama.cpp", path, "f16")
         runtimes = [runtime_key(build.runtime, "cpu") for build in (theirs, ours)]
-        key = digest(self._hashes[original.name], ggufs.content_hash(path), runtimes, reason)
+        key = digest(self._hashes[original.name], gguf_sha256(path), runtimes, reason)
         return [
             Finding(*row)
             for row in cached_json("checks", key, lambda: check_conversion(theirs, ours, reason))
@@ -199,14 +199,14 @@ class Preparation:
         base = self._plain_build(source, "llama.cpp", path, read_header(path).precision)
         if variant.precision not in (None, base.precision):
             path = ggufs.quantized(path, str(variant.precision), ggufs.importance(variant, base, report))
-        header, files = read_header(path), ggufs.shards(path)
+        header = read_header(path)
         cells = {
-            "size_bytes": sum(file.stat().st_size for file in files),
+            "size_bytes": sum(file.stat().st_size for file in shards(path)),
             "bits_per_weight": round(8 * header.weights_bytes / header.parameters, 3),
             "types": header.tensor_types,
         }
-        content = file_sha256(path) if len(files) == 1 else ggufs.content_hash(path)
-        return replace(base, path=str(path), precision=variant.precision or base.precision), content, cells
+        build = replace(base, path=str(path), precision=variant.precision or base.precision)
+        return build, gguf_sha256(path), cells
 
     def _checkpoint(self, variant: Variant, source: Source, _: Report) -> tuple[Build, str, dict[str, Any]]:
         precision, content, count = str(variant.precision), self._hashes[source.name], source.shape.parameters

@@ -1,5 +1,6 @@
 """A variant that is ready to load, and the one place that loads it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -43,6 +44,8 @@ def load(build: Build, threads: int) -> "LanguageModel | Encoder":
 
 def runtime_class(build: Build) -> "Callable[[Build, int], LanguageModel | Encoder]":
     """Apart from `load`, so that importing a runtime can be timed apart from loading a model."""
+    # By default CUDA counts from the fastest card, and NVML would then name and meter another one.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     if build.runtime == "llama.cpp":
         from evalkit.runtimes.llamacpp.encoder import LlamaEncoder
         from evalkit.runtimes.llamacpp.language import LlamaLanguageModel

@@ -43,7 +43,7 @@ class Encoder(ABC):
         return self.settings.labels
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._tokens(prompt if isinstance(prompt, str) else plain_text(prompt), "text")[0]
+        return self._tokens(plain_text(prompt), "text")[0]
 
     def _tokens(self, text: str, role: Role) -> tuple[list[int], bool]:
         """Cut as the original cuts it: the text's end goes, and the closing tokens stay."""

@@ -4,9 +4,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from evalkit import scheduler
+from evalkit.messages import without_reasoning
 from evalkit.runtimes.protocols import Prompt, Request, Timing, Trial
 from evalkit.runtimes.tokens import Tokenizer
 
@@ -44,10 +45,15 @@ class Job:
     prompt: list[int]
     max_tokens: int
     stop: Sequence[str] | None = None  # None forces the full length, past any end of the answer
+    opening: str = ""  # "<think>", where the prompt has opened the reasoning
     output: list[int] = field(default_factory=list)
     ended: bool = False  # by the model or a stop string, before the limit
     first_token_at: float = 0.0
     detokenize_s: float = 0.0
+
+    def answer(self, tokenizer: Tokenizer) -> str:
+        """So far, and without the reasoning."""
+        return without_reasoning(self.opening + tokenizer.decode(self.output))
 
 
 class Engine:
@@ -62,7 +68,8 @@ class Engine:
         self.settings = settings
         self.tokenize = tokenize
         self.tokenizer = tokenizer
-        self._slots = scheduler.new_slots(settings.slots)
+        # Python reads a cell several times as fast through a memoryview as through numpy.
+        self._slots: Any = scheduler.new_slots(settings.slots).data
         self.running: dict[int, Job] = {}  # by slot
 
     def seat(self, job: Job, number: int = 0) -> bool:
@@ -80,9 +87,9 @@ class Engine:
         """Returns the step's make-up, and the jobs that it finished, with their numbers."""
         make_up = scheduler.plan_step(self._slots, self.stepper.policy, self.settings.step_tokens)
         chunks = []
-        for slot, job in sorted(self.running.items()):
-            _, prompt_left, _, depth, size = self._slots[slot].tolist()
+        for slot, (_, prompt_left, _, depth, size) in enumerate(self._slots.tolist()):
             if size:
+                job = self.running[slot]
                 tokens = job.prompt[depth : depth + size] if prompt_left else job.output[-1:]
                 chunks.append(Chunk(slot, tokens, depth, size >= prompt_left))
         next_tokens = iter(self.stepper.step(chunks))
@@ -96,7 +103,7 @@ class Engine:
                 job.first_token_at = time.perf_counter()
             if done or job.ended:
                 self.evict(chunk.slot)
-                finished.append((int(number), job))
+                finished.append((number, job))
         return make_up, finished
 
     @staticmethod
@@ -106,10 +113,12 @@ class Engine:
             return
         job.output.append(token)
         started = time.perf_counter()
-        text = tokenizer.decode(job.output if job.stop else job.output[-1:])
+        if job.stop:
+            answer = job.answer(tokenizer)
+            job.ended = any(mark in answer for mark in job.stop)
+        else:
+            tokenizer.decode([token])  # as a server does, to stream it
         job.detokenize_s += time.perf_counter() - started
-        if job.stop and text.count("<think>") <= text.count("</think>"):
-            job.ended = any(mark in text.rpartition("</think>")[2] for mark in job.stop)
 
     def complete(self, jobs: Sequence[Job]) -> None:
         waiting = deque(jobs)
@@ -221,11 +230,12 @@ class _Trial:
             make_up, finished = self.engine.step()
             for number, job in finished:
                 self.finish(number, job)
-            made_of = dict(zip(scheduler.MAKE_UP, map(float, make_up), strict=True))
-            steps.append({"start_s": start_s, "duration_s": self.now_s() - start_s, **made_of})
+            steps.append((start_s, self.now_s() - start_s, *make_up))
         duration_s = self.now_s()
         if not self.closed:
             self.take_arrivals()  # those that came during the last step are unfinished too
         for slot in list(self.engine.running):
             self.engine.evict(slot)
-        return Trial(self.timings, steps, duration_s)
+        names = ("start_s", "duration_s", *scheduler.MAKE_UP)
+        rows = [dict(zip(names, map(float, step), strict=True)) for step in steps]
+        return Trial(self.timings, rows, duration_s)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from evalkit.errors import InputError
 from evalkit.files import digest
+from evalkit.models.gguf_file import gguf_sha256
 from evalkit.run import Run
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.endpoint import Endpoint, Launched, Spending
@@ -43,12 +44,15 @@ class Remote:
 Target = Build | Remote
 
 
+def _files(entries: dict[str, Any]) -> dict[str, str]:
+    return {name: entry["build"]["path"] for name, entry in entries.items() if "build" in entry}
+
+
 def twin_of(variant: Variant, entries: dict[str, Any]) -> str | None:
     """The in-process variant whose file a launched server is given: by its path, or as `{its name}`."""
-    paths = {name: entry["build"]["path"] for name, entry in entries.items() if "build" in entry}
-    words = variant.launch or []
-    named = (name for name in paths if any(f"{{{name}}}" in word for word in words))
-    given = (name for name, path in paths.items() if any(word.endswith(path) for word in words))
+    paths, words = _files(entries), variant.launch or []
+    named = (name for word in words for name in paths if f"{{{name}}}" in word)
+    given = (name for word in words for name, path in paths.items() if word.endswith(path))
     return next(named, None) or next(given, None)
 
 
@@ -56,13 +60,14 @@ def target_of(variant: Variant, run: Run) -> Target:
     entry = run.manifest["variants"][variant.name]
     if not variant.endpoint:
         build = Build.restore(entry["build"])
-        if not Path(build.path).exists():
-            raise InputError(
-                f"{build.path}, the file of '{variant.name}', is gone. Run the quantize stage again."
-            )
+        path = Path(build.path)
+        if not path.exists() or (path.is_file() and gguf_sha256(path) != entry["sha256"]):
+            fate = "has changed or is damaged" if path.exists() else "is gone"
+            raise InputError(f"{path}, the file of '{variant.name}', {fate}. Run the quantize stage again.")
         return build
-    if variant.launch and (twin := twin_of(variant, entries := run.manifest["variants"])):
-        words = [word.replace(f"{{{twin}}}", entries[twin]["build"]["path"]) for word in variant.launch]
+    if words := variant.launch:
+        for name, file in _files(run.manifest["variants"]).items():
+            words = [word.replace(f"{{{name}}}", file) for word in words]
         variant = variant.model_copy(update={"launch": words})
     if not (prices := entry["usd_per_mtok"]):
         return Remote(variant, None)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from evalkit.messages import plain_text
-from evalkit.runtimes.protocols import Message, Prompt
+from evalkit.messages import Message, plain_text
+from evalkit.runtimes.protocols import Prompt
 
 
 class Tokenizer(Protocol):
@@ -14,7 +14,8 @@ class Tokenizer(Protocol):
     def encode(self, text: str, *, wrap: bool = False, markup: bool = False) -> list[int]:
         """`wrap` adds the model's opening and closing tokens. With `markup`, `<s>` and its like are tokens."""
 
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text as it was written, with no spaces tidied away, and without control tokens."""
 
     def ends_answer(self, token: int) -> bool: ...
 
@@ -26,7 +27,7 @@ def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt, continuation: str = "") 
     """With exactly one BOS where the model has one, whether or not the chat template writes it."""
     text = None if isinstance(prompt, str) else tokenizer.chat(prompt)
     if text is None:
-        tokens = tokenizer.encode((prompt if isinstance(prompt, str) else plain_text(prompt)) + continuation)
+        tokens = tokenizer.encode(plain_text(prompt) + continuation)
     else:  # an answer starts its turn without the space that follows a plain prompt
         tokens = tokenizer.encode(text + continuation.removeprefix(" "), markup=True)
     if tokenizer.bos is not None and tokens[:1] != [tokenizer.bos]:

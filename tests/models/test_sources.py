@@ -5,15 +5,18 @@ import shutil
 
 import gguf
 import huggingface_hub
+import numpy as np
 import pytest
 
 from evalkit.check import validate
 from evalkit.check.plan import describe as plan_of
 from evalkit.errors import InputError, StageError
 from evalkit.models import converter
+from evalkit.models.lineup import resolve
 from evalkit.models.source import describe
 from evalkit.runtimes import worker
 from evalkit.study import build_study
+from tests import ggufs
 from tests.hub import Hub
 from tests.steps import DOCS, figure, notes, take
 
@@ -27,24 +30,29 @@ def shards(tiny_gguf, tmp_path_factory):
             writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data)
-    for write in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        write()
+    ggufs.finish(writer)
     return sorted(folder.iterdir())
 
 
-@pytest.fixture
-def hub(tiny_model, tiny_gguf, tmp_path, monkeypatch):
-    ready = tmp_path / "ready"
-    ready.mkdir()
-    shutil.copy(tiny_gguf, ready / "Tiny-F16.gguf")
+@pytest.fixture(scope="module")
+def ready(tiny_gguf, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ready")
+    shutil.copy(tiny_gguf, folder / "Tiny-F16.gguf")
     task = "evalkit.runtimes.llamacpp.quantizer:quantize"
-    worker.call(task, source=tiny_gguf, target=ready / "Tiny-Q4_0.gguf", precision="q4_0")
-    server = Hub({"owner/tiny": tiny_model, "owner/tiny-GGUF": ready, "owner/gated": tiny_model})
+    worker.call(task, source=tiny_gguf, target=folder / "Tiny-Q4_0.gguf", precision="q4_0")
+    return folder
+
+
+@pytest.fixture
+def hub(tiny_model, ready, tmp_path, monkeypatch):
+    server = Hub(
+        {
+            "owner/tiny": tiny_model,
+            "owner/tiny-GGUF": ready,
+            "owner/gated": tiny_model,
+            "owner/gated-GGUF": ready,
+        }
+    )
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     settings = {
         "ENDPOINT": server.url,
@@ -80,6 +88,30 @@ def test_a_truncated_gguf_is_refused(tiny_gguf, tmp_path, kept, message):
         describe(str(tmp_path / "cut.gguf"))
 
 
+def test_a_gguf_reranker_is_refused_as_its_checkpoint_is(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "reranker.gguf", "bert")
+    writer.add_block_count(1)
+    writer.add_tensor("token_embd.weight", np.zeros((8, 4), np.float32))
+    writer.add_tensor("cls.output.weight", np.zeros((1, 4), np.float32))
+    ggufs.finish(writer)
+    with pytest.raises(InputError, match="one score, not a class"):
+        describe(str(tmp_path / "reranker.gguf"))
+
+
+def test_among_ready_made_files_none_is_guessed_and_no_setting_is_ignored(ready, shards, tmp_path):
+    def resolved(*variants):
+        return resolve(build_study({"model": str(tmp_path), "variants": list(variants)})).study.variants
+
+    for file in (*ready.iterdir(), *shards):
+        shutil.copy(file, tmp_path / file.name.lower())
+    assert resolved("f16")[0].model.endswith("/tiny-f16.gguf")  # it is there both whole and split
+    with pytest.raises(InputError, match="is q4_0 already"):
+        resolved({"precision": "q4_0", "calibration": "builtin:python-docs"})
+    shutil.copy(ready / "Tiny-Q4_0.gguf", tmp_path / "other-q4_0.gguf")
+    with pytest.raises(InputError, match=r"several q4_0 files: other-q4_0\.gguf, tiny-q4_0\.gguf"):
+        resolved("q4_0")
+
+
 def test_a_models_own_code_is_not_run_unless_the_study_says_so(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "custom")
     config = json.loads((folder / "config.json").read_text())
@@ -110,6 +142,11 @@ def test_ready_made_quants_are_planned_from_their_headers_and_used_as_they_are(h
     assert figure(run.table("quality"), variant="q4_0", metric="kl_divergence") > 0
     assert "no original checkpoint" in notes(run)
 
+    hub.stop()
+    variants, quality = run.table("variants"), run.table("quality")
+    take(run.path, "quantize", **study)
+    assert run.table("variants").equals(variants) and run.table("quality").equals(quality)
+
 
 def test_without_the_hub_a_cached_model_serves_and_another_gets_the_cause(hub):
     sha256 = describe("owner/tiny").sha256()
@@ -119,9 +156,26 @@ def test_without_the_hub_a_cached_model_serves_and_another_gets_the_cause(hub):
         describe("owner/other")
 
 
+def test_a_model_that_was_only_checked_is_not_taken_for_cached(hub):
+    describe("owner/tiny")
+    hub.stop()
+    with pytest.raises(InputError, match=r"no model\.safetensors.*the Hub did not answer"):
+        describe("owner/tiny")
+
+
+def test_a_truncated_download_is_fetched_again(hub):
+    source = describe("owner/tiny")
+    sha256, weights = source.sha256(), (source.fetch() / "model.safetensors").resolve()
+    weights.chmod(0o644)
+    weights.write_bytes(weights.read_bytes()[:5000])
+    again = describe("owner/tiny")
+    assert again.download_bytes > 5000 and again.sha256() == sha256
+
+
 def test_gated_and_misspelt_models_get_their_cures(hub):
     for model, cure in {
         "owner/gated": "Accept its terms",
+        "owner/gated-GGUF/Tiny-Q4_0.gguf": "Accept its terms",
         "owner/tinny": "Check the spelling",
         "owner/tiny-GGUF/Tiny-Q4_1.gguf": "Did you mean 'Tiny-",
     }.items():

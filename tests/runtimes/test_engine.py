@@ -5,7 +5,7 @@ import time
 import pytest
 
 from evalkit import scheduler
-from evalkit.runtimes.engine import Engine, EngineSettings
+from evalkit.runtimes.engine import Engine, EngineSettings, Job
 from evalkit.runtimes.protocols import Request
 
 STEP_S = 0.02
@@ -77,6 +77,28 @@ def test_overload_ends_at_the_limit_with_every_arrival_accounted_for():
     statuses = [timing.status for timing in trial.timings]
     assert len(statuses) == 200 and statuses.count("unfinished") >= 180 and not model.held
     assert len(trial.steps) <= 0.5 / STEP_S + 1
+
+
+class Reciter(Sleeper):
+    """A token is a character of its script."""
+
+    def __init__(self, script):
+        super().__init__()
+        self.script = iter(script)
+
+    def step(self, chunks):
+        return [ord(next(self.script))]
+
+    def decode(self, tokens):
+        return "".join(map(chr, tokens))
+
+
+@pytest.mark.parametrize(("opening", "start"), [("", "<think>"), ("<think>", "")])
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(opening, start):
+    model = Reciter(start + "Five?\nNo.</think>\n\nFour.\nAnd on and on")
+    job = Job([1], 100, ["\n"], opening)
+    Engine(model, EngineSettings(1, 1000), list, model).complete([job])
+    assert job.ended and job.answer(model) == "Four.\n"
 
 
 @pytest.mark.parametrize(("wait_s", "first_batch"), [(0, 1), (5, 2)])

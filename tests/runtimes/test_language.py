@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from evalkit.errors import StageError
-from evalkit.runtimes.build import Build, load
+from evalkit.runtimes.build import Build, load, load_tokenizer
+from evalkit.runtimes.llamacpp import native
 from evalkit.runtimes.packing import BLOCK
 from evalkit.runtimes.protocols import Question
 from evalkit.runtimes.tokens import prompt_tokens
+from tests import ggufs
 
 PROMPTS = ["The", "A class definition is an executable statement, and it defines", "If the name is bound"]
 
@@ -75,6 +78,28 @@ def test_an_answer_is_cut_at_a_stop_string(model):
     assert cut.output == whole.output.partition(mark)[0].strip() and whole.cut_off and not cut.cut_off
 
 
+def test_reasoning_that_the_prompt_opened_and_the_limit_cut_off_is_not_an_answer(model):
+    plain, reasoning = model.generate(["Why?", "Why? <think>\n"], 8, [])
+    assert plain.output and (reasoning.output, reasoning.cut_off) == ("", True)
+
+
+def test_decoding_gives_the_text_back(model):
+    text = "if a != b , it 's  très bien ."
+    assert model.tokenizer.decode(model.tokenize(text)) == text
+
+
+def test_a_byte_pair_vocabulary_keeps_the_spaces_before_punctuation(tmp_path):
+    """Or answers would differ between runtimes, and bits per byte would be counted over too few bytes."""
+    writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("llama-bpe")
+    writer.add_token_list([*map(chr, range(33, 127)), "Ċ", "Ġ", "Ġa"])
+    writer.add_token_merges(["Ġ a"])
+    ggufs.finish(writer)
+    tokenizer, text = load_tokenizer(tmp_path / "vocabulary.gguf", False), " a != b , it 's a ."
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
 @pytest.mark.parametrize("prompt", ["Hello", [{"role": "user", "content": "Hello"}]])
 def test_there_is_exactly_one_bos(model, prompt):
     tokens = model.tokenize(prompt)
@@ -100,3 +125,13 @@ def test_a_gpu_that_is_not_there_is_an_error_and_not_a_cpu_run(build):
         pytest.skip("this machine has a GPU")
     with pytest.raises(StageError, match="cuda was asked for"):
         load(replace(build, device="cuda"), 1)
+
+
+@pytest.mark.parametrize(
+    ("layers", "placement"), [(2, "2 of 3 layers on the GPU"), (3, "GPU"), (None, "GPU")]
+)
+def test_layers_go_to_the_named_device_and_are_counted(tiny_gguf, monkeypatch, layers, placement):
+    monkeypatch.setitem(native._GPUS, "cuda", b"CPU")  # the one device that every machine has
+    build = Build("llama.cpp", str(tiny_gguf), "f16", "generate", 512, device="cuda", gpu_layers=layers)
+    model = load(build, 1)
+    assert model.facts()["placement"] == placement and model.generate(PROMPTS[:1], 2, [])[0].output

@@ -5,10 +5,10 @@ from typing import Literal, Self
 
 import numpy as np
 
-from evalkit.messages import without_reasoning
+from evalkit.messages import plain_text, without_reasoning
 from evalkit.runtimes.endpoint import logprobs
 from evalkit.runtimes.endpoint.connection import Call, Connection
-from evalkit.runtimes.endpoint.dialect import Dialect, as_text, embedding_call, find_dialect
+from evalkit.runtimes.endpoint.dialect import Dialect, embedding_call, find_dialect
 from evalkit.runtimes.endpoint.load import LoadTest
 from evalkit.runtimes.endpoint.replies import Failure, Reply
 from evalkit.runtimes.endpoint.spending import Spending
@@ -65,7 +65,7 @@ class Endpoint:
             self._notes["template"] = "Choices were scored without a chat template: /completions has none."
 
         async def score(question: Question) -> Encoded:
-            whole = context = as_text(question.prompt)
+            whole = context = plain_text(question.prompt)
             while (scores := await logprobs.score(self._connection, context, question.continuations)) is None:
                 context = context[-self._shorter_length(context) :]
             sums = np.array([values.sum() for values in scores], dtype=np.float32)
@@ -108,7 +108,7 @@ class Endpoint:
 
         def build(request: Request) -> Call:
             if dialect is None:
-                return embedding_call(self.variant, [as_text(request.prompt)])
+                return embedding_call(self.variant, [plain_text(request.prompt)])
             return dialect.call(
                 request.prompt, max(request.output_tokens, 1), stream=True, forced=not natural
             )

@@ -41,7 +41,7 @@ class Dialect:
         body = {**_model(self.variant), self.limit_field: max_tokens, **fields, **self.variant.extra_body}
         body["stream"] = stream
         if self.variant.api == "completions":
-            return Call("completions", body | {"prompt": as_text(prompt)})
+            return Call("completions", body | {"prompt": plain_text(prompt)})
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         return Call("chat/completions", body | {"messages": messages})
 
@@ -54,10 +54,6 @@ def echo_call(variant: Variant, text: str) -> Call:
 
 def embedding_call(variant: Variant, texts: list[str]) -> Call:
     return Call("embeddings", {**_model(variant), **variant.extra_body, "input": texts})
-
-
-def as_text(prompt: Prompt) -> str:
-    return prompt if isinstance(prompt, str) else plain_text(tuple(prompt))
 
 
 def _model(variant: Variant) -> Json:

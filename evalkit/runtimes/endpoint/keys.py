@@ -8,10 +8,6 @@ from evalkit.errors import InputError
 from evalkit.study import Variant
 
 
-def check_key(variant: Variant) -> None:
-    read_key(variant)
-
-
 def read_key(variant: Variant) -> SecretStr:
     """Empty where the variant names no variable."""
     if variant.api_key_env is None:

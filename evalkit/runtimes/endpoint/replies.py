@@ -14,6 +14,7 @@ Json = dict[str, Any]
 _TOO_LONG = re.compile(
     r"context[ _](length|window|size)|maximum model length|(prompt|input) is too long", re.I
 )
+_BROKEN_OFF = ("error", "abort")  # values of `finish_reason`
 
 
 class Failure(NamedTuple):
@@ -89,7 +90,11 @@ async def read_whole(response: aiohttp.ClientResponse) -> Reply | Failure:
     content = await response.read()
     ended = time.perf_counter()
     body = json.loads(content)
-    return _late_failure(body) if body.get("error") else Reply(body, _usage(body), ended)
+    if body.get("error"):
+        return _late_failure(body)
+    if any(choice.get("finish_reason") in _BROKEN_OFF for choice in body.get("choices") or ()):
+        return Failure("transient", "the server broke off its answer")
+    return Reply(body, _usage(body), ended)
 
 
 async def read_stream(response: aiohttp.ClientResponse) -> Reply | Failure:
@@ -117,6 +122,6 @@ async def read_stream(response: aiohttp.ClientResponse) -> Reply | Failure:
                 reply.showed_reasoning |= bool(reasoning)
             if choice.get("finish_reason") and not reply.finish_reason:
                 reply.finish_reason, reply.ended = choice["finish_reason"], now
-    if reply.finish_reason in (None, "error", "abort"):
+    if reply.finish_reason in (None, *_BROKEN_OFF):
         return Failure("transient", "the stream ended before the answer did")
     return reply

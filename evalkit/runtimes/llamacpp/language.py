@@ -10,12 +10,10 @@ from evalkit.runtimes.build import Build
 from evalkit.runtimes.engine import Chunk, EngineSettings
 from evalkit.runtimes.language import LanguageModel
 from evalkit.runtimes.llamacpp.graph import Node, watcher
-from evalkit.runtimes.llamacpp.native import MICRO_BATCH, Context, Model
+from evalkit.runtimes.llamacpp.native import MICRO_BATCH, Context, Model, Row
 from evalkit.runtimes.llamacpp.tokenizer import LlamaTokenizer
 from evalkit.runtimes.packing import BLOCK, PACK_SEQUENCES, Pack
 from evalkit.runtimes.protocols import Floats, Logits
-
-Row = tuple[int, int, Sequence[int], bool]
 
 
 class LlamaLanguageModel(LanguageModel):
@@ -95,19 +93,14 @@ class LlamaStepper:
         self._context = context
 
     def step(self, chunks: Sequence[Chunk]) -> list[int]:
-        self._context.decode(
-            [
-                (
-                    token,
-                    chunk.depth + index,
-                    (chunk.slot,),
-                    chunk.wants_token and index == len(chunk.tokens) - 1,
-                )
-                for chunk in chunks
-                for index, token in enumerate(chunk.tokens)
-            ]
-        )
-        wanted = sum(chunk.wants_token for chunk in chunks)
+        rows: list[Row] = []
+        wanted = 0
+        for slot, tokens, depth, wants_token in chunks:
+            last = depth + len(tokens) - 1 if wants_token else -1
+            for position, token in enumerate(tokens, depth):
+                rows.append((token, position, (slot,), position == last))
+            wanted += wants_token
+        self._context.decode(rows)
         return list(self._context.logits(wanted).argmax(axis=1).tolist()) if wanted else []
 
     def release(self, slot: int) -> None:

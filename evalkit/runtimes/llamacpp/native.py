@@ -10,29 +10,30 @@ from typing import Any
 
 import llama_cpp as lib
 import numpy as np
+from llama_cpp._ggml import libggml
 
 from evalkit.errors import StageError
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.protocols import Floats
 
 MICRO_BATCH = 512  # llama-server's default
+Row = tuple[int, int, Sequence[int], bool]  # token, position, sequences, whether its output is wanted
+_GPUS = {"cuda": b"CUDA0", "metal": b"MTL0"}  # a replica is one GPU
 _LOG_ERROR = 4
 _errors: deque[str] = deque(maxlen=3)
-_placement: list[str] = []
 
 
 @lib.llama_log_callback
 def _log(level: int, text: bytes, _: object) -> None:
-    line = text.decode(errors="replace")
     if level == _LOG_ERROR:
+        line = text.decode(errors="replace")
         _errors.append(line.strip())
         sys.stderr.write(line)
-    elif "offloaded" in line:
-        _placement.append(line)
 
 
 lib.llama_log_set(_log, None)
 lib.llama_backend_init()
+libggml.ggml_backend_dev_by_name.restype = ctypes.c_void_p
 
 
 def failure(what: str) -> StageError:
@@ -47,25 +48,24 @@ def load_vocabulary(path: Path) -> Any:
     return model
 
 
+def _devices(device: str) -> Any:
+    """A list that ends in null. Left to choose, llama.cpp takes any GPU that it finds, or silently none."""
+    if device == "cpu":
+        return (ctypes.c_void_p * 1)()
+    if not (gpu := libggml.ggml_backend_dev_by_name(_GPUS[device])):
+        raise StageError(
+            f"device: {device} was asked for, but this build of llama-cpp-python finds no such GPU. "
+            f"Reinstall it with CMAKE_ARGS=-DGGML_{device.upper()}=on, or use device: cpu."
+        )
+    return (ctypes.c_void_p * 2)(gpu)
+
+
 class Model:
     def __init__(self, build: Build, threads: int, mapped: bool = False) -> None:
-        if build.device != "cpu" and not lib.llama_supports_gpu_offload():
-            raise StageError(
-                f"device: {build.device} was asked for, but this build of llama-cpp-python finds no GPU. "
-                f"Reinstall it with CMAKE_ARGS=-DGGML_{build.device.upper()}=on, or use device: cpu."
-            )
-        if build.device != "cpu" and not re.search(
-            {"cuda": "CUDA", "metal": "Metal|MTL"}[build.device], _system()
-        ):
-            raise StageError(
-                f"device: {build.device} was asked for, but llama.cpp was built for: {_system()}"
-            )
+        self._devices = _devices(build.device)
         params = lib.llama_model_default_params()
-        params.split_mode = lib.LLAMA_SPLIT_MODE_NONE  # a replica is one GPU
+        params.devices, params.split_mode = ctypes.addressof(self._devices), lib.LLAMA_SPLIT_MODE_NONE
         params.n_gpu_layers = 0 if build.device == "cpu" else build.gpu_layers or -1
-        if build.device == "cpu":  # a GPU build would still send large batches to its GPU
-            self._no_devices = (ctypes.c_void_p * 1)()
-            params.devices, params.main_gpu = ctypes.addressof(self._no_devices), -1
         # Mapped weights that are then repacked count twice in the resident size, and load lazily.
         params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if mapped else lib.LLAMA_LOAD_MODE_NONE
         self.handle = lib.llama_model_load_from_file(bytes(Path(build.path)), params)
@@ -76,23 +76,22 @@ class Model:
         self.vocabulary = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(self.handle))
 
     def facts(self) -> dict[str, Any]:
-        offloaded = re.search(r"offloaded (\d+)/(\d+)", "".join(_placement[-1:]))
-        on_gpu, total = map(int, offloaded.groups()) if offloaded else (0, 0)
+        """Layers that do not fit on the GPU fail the load, so those that were asked for are there."""
+        total = lib.llama_model_n_layer(self.handle) + 1  # the output layer counts as one
+        on_gpu = 0 if self.build.device == "cpu" else self.build.gpu_layers or total
         placement = (
-            "CPU" if not on_gpu else "GPU" if on_gpu == total else f"{on_gpu} of {total} layers on the GPU"
+            "CPU" if not on_gpu else "GPU" if on_gpu >= total else f"{on_gpu} of {total} layers on the GPU"
         )
-        return {"placement": placement, "build_features": re.findall(r"(\w+) = 1\b", _system())}
-
-
-def _system() -> str:
-    return str(lib.llama_print_system_info().decode())
+        features = re.findall(r"(\w+) = 1\b", lib.llama_print_system_info().decode())
+        return {"placement": placement, "build_features": features}
 
 
 class Context:
     """A KV cache shared by its sequences, and a batch to feed it. The settings are llama-server's."""
 
     def __init__(self, model: Model, *, tokens: int, sequences: int, batch: int, **settings: Any) -> None:
-        self._batch = self.handle = None
+        self._batch: Any = None
+        self.handle = None
         params = lib.llama_context_default_params()
         params.n_ctx, params.n_seq_max = max(tokens, sequences), sequences
         params.n_batch, params.n_ubatch = batch, min(batch, MICRO_BATCH)
@@ -104,9 +103,12 @@ class Context:
         self.handle = lib.llama_init_from_model(model.handle, params)
         if not self.handle:
             raise failure(f"open a context of {tokens} tokens with a {model.build.kv_cache} KV cache")
-        self.model, self.tokens, self.sequences = model, tokens, sequences
+        self.model, self.tokens = model, tokens
         self._memory = lib.llama_get_memory(self.handle)
-        self._batch = lib.llama_batch_init(batch, 0, sequences)
+        self._batch = own = lib.llama_batch_init(batch, 0, sequences)
+        # Pointers and views are slow to make, and every step needs the same ones.
+        self._columns = own.token, own.pos, own.n_seq_id, own.seq_id[:batch], own.logits
+        self._view_of, self._view = (0, 0), np.empty(0, np.float32)
 
     def __del__(self) -> None:
         if self._batch is not None:
@@ -114,29 +116,25 @@ class Context:
         if self.handle:
             lib.llama_free(self.handle)
 
-    def decode(self, rows: Sequence[tuple[int, int, Sequence[int], bool]]) -> None:
-        """Evaluate rows of (token, position, sequences, whether its output is wanted)."""
-        batch: Any = self._batch
-        token, position, count, ids, wanted = (
-            batch.token,
-            batch.pos,
-            batch.n_seq_id,
-            batch.seq_id,
-            batch.logits,
-        )
+    def decode(self, rows: Sequence[Row]) -> None:
+        """Returns when the device has finished."""
+        token, position, count, ids, wanted = self._columns
         for index, row in enumerate(rows):
             token[index], position[index], sequences, wanted[index] = row
             count[index] = len(sequences)
             for place, sequence in enumerate(sequences):
                 ids[index][place] = sequence
-        batch.n_tokens = len(rows)
-        if status := lib.llama_decode(self.handle, batch):
+        self._batch.n_tokens = len(rows)
+        if status := lib.llama_decode(self.handle, self._batch):
             raise failure(f"evaluate a batch (status {status})")
         lib.llama_synchronize(self.handle)
 
     def logits(self, rows: int) -> Floats:
         """A view of the last batch's wanted rows, good until the next."""
-        return np.ctypeslib.as_array(lib.llama_get_logits(self.handle), (rows, self.model.vocabulary))
+        pointer = lib.llama_get_logits(self.handle)
+        if (place := (ctypes.addressof(pointer.contents), rows)) != self._view_of:
+            self._view_of, self._view = place, np.ctypeslib.as_array(pointer, (rows, self.model.vocabulary))
+        return self._view
 
     def forget(self, sequence: int | None = None) -> None:
         if not self._memory:

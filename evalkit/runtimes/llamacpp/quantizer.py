@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import llama_cpp as lib
@@ -58,9 +59,7 @@ class _Squares:
 
     @staticmethod
     def _weight(node: Node) -> str:
-        """On a GPU, a copied weight is named like `CUDA0#blk.0.attn_k.weight#0`."""
-        parts = node.src[0].contents.name.decode().split("#")
-        return str(parts[1] if len(parts) > 1 else parts[0])
+        return str(node.src[0].contents.name.decode())
 
     def wanted(self, node: Node) -> bool:
         return (
@@ -88,7 +87,8 @@ class _Squares:
 
 
 def calibrate(build: Build, text: str, windows: int, target: Path) -> Iterator[float]:
-    """Write the importance matrix from the text's first windows. Yields the fraction done."""
+    """Write the importance matrix from the text's first windows, on the CPU. Yields the fraction done."""
+    build = replace(build, device="cpu", kv_cache="f16")
     squares, threads = _Squares(), host.default_threads()
     watch = watcher(squares.wanted, squares.add)
     window = min(MICRO_BATCH, build.context)

@@ -8,7 +8,7 @@ from typing import Any
 import llama_cpp as lib
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-from evalkit.runtimes.protocols import Message
+from evalkit.messages import Message
 
 
 class LlamaTokenizer:
@@ -17,6 +17,9 @@ class LlamaTokenizer:
         self._vocab = lib.llama_model_get_vocab(model)
         self.bos = lib.llama_vocab_bos(self._vocab) if lib.llama_vocab_get_add_bos(self._vocab) else None
         self.eos = lib.llama_vocab_eos(self._vocab)
+        self._buffer = ctypes.create_string_buffer(256)
+        # SentencePiece puts a space before every text, which is no part of it.
+        self._added = b" " if b"".join(map(self._piece, self.encode("a"))).startswith(b" ") else b""
 
     def encode(self, text: str, *, wrap: bool = False, markup: bool = False) -> list[int]:
         content = text.encode(errors="replace")
@@ -29,13 +32,15 @@ class LlamaTokenizer:
             size = -count
 
     def decode(self, tokens: Sequence[int]) -> str:
-        ids, size = (lib.llama_token * len(tokens))(*tokens), 16 * len(tokens) + 16
-        while True:
-            text = ctypes.create_string_buffer(size)
-            count = lib.llama_detokenize(self._vocab, ids, len(tokens), text, size, False, False)
-            if count >= 0:
-                return text.raw[:count].decode(errors="replace")
-            size = -count
+        """Piece by piece, as llama-server does. For many vocabularies llama_detokenize makes `a != b` `a!= b`."""
+        return b"".join(map(self._piece, tokens)).removeprefix(self._added).decode(errors="replace")
+
+    def _piece(self, token: int) -> bytes:
+        while (
+            size := lib.llama_token_to_piece(self._vocab, token, self._buffer, len(self._buffer), 0, False)
+        ) < 0:
+            self._buffer = ctypes.create_string_buffer(-size)
+        return self._buffer.raw[:size]
 
     def ends_answer(self, token: int) -> bool:
         return bool(lib.llama_vocab_is_eog(self._vocab, token))

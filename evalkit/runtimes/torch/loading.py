@@ -32,8 +32,7 @@ def load_model(build: Build, threads: int) -> Any:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
-    # Between quantized layers, a CPU computes fastest in fp32 and a GPU in 16 bits.
-    dtype = _DTYPES.get(build.precision, torch.float32 if device == "cpu" else torch.bfloat16)
+    dtype = _DTYPES.get(build.precision) or _fastest_dtype(build.device)
     with _returning_memory() if build.precision not in _DTYPES else contextlib.nullcontext():
         model, report = getattr(transformers, _CLASSES[build.task]).from_pretrained(
             build.path,
@@ -47,7 +46,16 @@ def load_model(build: Build, threads: int) -> Any:
         raise StageError(
             f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}; they would be random."
         )
+    if build.device != "cpu":
+        torch.accelerator.synchronize()  # or the end of loading would be timed as part of the first request
     return model.eval()
+
+
+def _fastest_dtype(device: str) -> Any:
+    """For what lies between quantized layers. Cards before Ampere, such as the T4, only emulate bf16."""
+    if device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.float32 if device == "cpu" else torch.bfloat16
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from evalkit.models.checkpoint import read_json
-from evalkit.runtimes.protocols import Message
+from evalkit.messages import Message
+from evalkit.models.checkpoint import read_json, text_config
 
 
 class TorchTokenizer:
@@ -15,7 +15,7 @@ class TorchTokenizer:
         opening = self.encode("a", wrap=True)[0]
         self.bos = opening if opening != self.encode("a")[0] else None
         self.eos = self._own.eos_token_id or 0
-        listed = read_json(folder / "generation_config.json").get("eos_token_id")
+        listed = (read_json(folder / "generation_config.json") or text_config(folder)).get("eos_token_id")
         self._ends = {self._own.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
 
     def encode(self, text: str, *, wrap: bool = False, markup: bool = False) -> list[int]:

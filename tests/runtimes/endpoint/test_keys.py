@@ -3,7 +3,7 @@ import traceback
 import pytest
 
 from evalkit.errors import InputError, StageError
-from evalkit.runtimes.endpoint import check_key
+from evalkit.runtimes.endpoint.keys import read_key
 from evalkit.study import Variant
 from tests.mock_server import MockServer
 
@@ -22,7 +22,7 @@ def test_a_missing_or_broken_key_is_an_input_error(mock, monkeypatch, value):
     if value is not None:
         monkeypatch.setenv("TEST_KEY", value)
     with pytest.raises(InputError, match="TEST_KEY") as caught:
-        check_key(Variant.model_validate({"endpoint": mock.url, "api_key_env": "TEST_KEY"}))
+        read_key(Variant.model_validate({"endpoint": mock.url, "api_key_env": "TEST_KEY"}))
     assert "sk-" not in str(caught.value)
 
 

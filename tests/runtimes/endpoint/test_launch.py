@@ -6,7 +6,9 @@ import psutil
 import pytest
 
 from evalkit.errors import InputError, StageError
+from evalkit.run import Run
 from evalkit.runtimes.endpoint import Endpoint, Launched, failover_drill
+from evalkit.runtimes.targets import target_of, twin_of
 from evalkit.study import Variant
 from tests import mock_server
 from tests.commands import has_ended, until
@@ -72,6 +74,14 @@ with Launched(variant, pathlib.Path({str(tmp_path / "log")!r})) as launched:
         parent.kill()
     assert len(processes) == 2
     assert all_end(processes)
+
+
+def test_every_variant_that_the_command_names_becomes_its_file(port, tmp_path):
+    variant, run = launching(port, "serve", "--model={big}", "--draft", "{small}"), Run(tmp_path)
+    entries = {name: {"build": {"path": f"/{name}.gguf"}} for name in ("small", "big")}
+    run.update_manifest(variants=entries | {variant.name: {"usd_per_mtok": []}})
+    assert target_of(variant, run).variant.launch == ["serve", "--model=/big.gguf", "--draft", "/small.gguf"]
+    assert twin_of(variant, entries) == "big"
 
 
 def test_it_refuses_an_address_that_already_answers(mock, tmp_path):

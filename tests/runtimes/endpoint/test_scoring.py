@@ -92,6 +92,14 @@ def test_retries_end_and_are_only_for_passing_faults(mock, connect, status, atte
     assert len(mock.received) == attempts
 
 
+def test_an_answer_that_the_server_broke_off_is_not_graded(mock, connect):
+    endpoint = connect()
+    endpoint.probe()
+    mock.behaviour.finish_reason = "abort"
+    with pytest.raises(StageError, match=r"broke off.*4 attempts"):
+        endpoint.generate(["?"], 50, [])
+
+
 @pytest.mark.parametrize("header", ["86400", formatdate(time.time() + 86400, usegmt=True)], ids=["s", "date"])
 def test_retry_after_is_obeyed_up_to_a_bound(mock, connect, monkeypatch, header):
     monkeypatch.setattr(connection, "LONGEST_WAIT_S", 0.2)
