@@ -36,7 +36,7 @@ class Case(NamedTuple):
 
 
 def a_set(kind: str, file: Path) -> str:
-    return f"{load_set(SetSpec(name='set', kind=kind, path=str(file)), 0).total:,} items"  # type: ignore[arg-type]
+    return f"{load_set(SetSpec(name='set', kind=kind, path=str(file)), 0).total:,} items"
 
 
 def a_log(file: Path) -> str:

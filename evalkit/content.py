@@ -52,13 +52,15 @@ def read_bytes(path: Path) -> bytes:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
-    content = _unpacked(path, data) if data.startswith(b"\x1f\x8b") else data
+    content = unpack(path, data)
     if not content:
         raise InputError(f"{path}: the file is empty.")
     return content
 
 
-def _unpacked(path: Path, data: bytes) -> bytes:
+def unpack(path: Path, data: bytes) -> bytes:
+    if not data.startswith(b"\x1f\x8b"):
+        return data
     packed, unpacked = io.BytesIO(data), io.BytesIO()
     try:
         with gzip.open(packed) as stream:

@@ -47,16 +47,8 @@ _NAMES = {
     ),
 }  # fmt: skip
 _COUNT_NAMES = (
-    "requests",
-    "count",
-    "request_count",
-    "num_requests",
-    "n_requests",
-    "hits",
-    "rps",
-    "rpm",
-    "qps",
-)
+    "requests", "count", "request_count", "num_requests", "n_requests", "hits", "rps", "rpm", "qps",
+)  # fmt: skip
 _ACCESS_LINE = r'^[^\[{\n]*\[(?P<time>\d\d?/\w{3}/\d{4}[: ][^\]]+)\] +"(?P<method>[^ "]*)'
 
 

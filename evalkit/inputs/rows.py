@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+import unicodedata
 from string import ascii_uppercase
 from typing import Any
 
@@ -150,11 +150,12 @@ def label_words(columns: Columns, spec: SetSpec) -> dict[str, str]:
     words = {
         label: spec.labels.get(label, label.replace("_", " ")) for label in sorted({*in_file, *spec.labels})
     }
-    for word, count in Counter(word.casefold() for word in words.values()).items():
-        if count > 1:
-            first, second, *_ = (label for label in words if words[label].casefold() == word)
+    first_read_as: dict[str, str] = {}
+    for label, word in words.items():
+        read_as = " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
+        if (first := first_read_as.setdefault(read_as, label)) != label:
             raise InputError(
-                f"{path}: the labels '{first}' and '{second}' read the same. "
+                f"{path}: the labels '{first}' and '{label}' read the same. "
                 "Spell them alike if they are one class, or tell them apart with 'labels'."
             )
     return words

@@ -1,5 +1,6 @@
 """The one table reader, under sets, logs and price lists. A format is told by content, not by name."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import islice
@@ -123,7 +124,9 @@ def _from_grid(path: Path, grid: Grid, expected: set[str], unit: str, cut_short:
     top, notes = head[header.row], list(grid.notes)
     if header.row:
         notes.append(_dropped(grid.lines[rows[:3]][: header.row], header.row, unit, "above the table"))
-    rows = rows[header.row + header.named :]
+    under = "".join(head[header.row + 1]) if header.named and head[header.row + 1 :] else ""
+    ruled = grid.delimiter == "|" and re.fullmatch(r"[-:+ ]{6,}", under) is not None  # as in Markdown
+    rows = rows[header.row + header.named + ruled :]
     if cut_short and len(rows) > 1 and (last := np.diff(offsets)[rows[-2:]])[1] < min(last[0], len(top)):
         notes.append(f"Dropped line {grid.lines[rows[-1]]}, the last, which is cut short.")
         rows = rows[:-1]

@@ -63,6 +63,10 @@ def parse_times(table: Table, column: str, date_order: str | None, time_unit: st
     bare = given & ~texts.str.contains(":", regex=False).to_numpy()
     if 0 < bare.sum() < given.sum() / 2:  # some programs leave the time out at midnight
         texts = texts.mask(bare, texts + " 00:00")
+        table.notes.append(
+            f"Dates with no time of day, taken as midnight: {bare.sum():,}, "
+            f"the first on {table.unit} {table.lines[bare.argmax()]}."
+        )
     if bare.sum() < given.sum() / 2 and (times := _from_iso(texts if given.all() else texts.mask(~given))):
         return times
     return _from_parts(table, column, texts, date_order)
@@ -112,6 +116,8 @@ def _from_numbers(table: Table, column: str, time_unit: str | None) -> Times:
             f"{table.path}: the times in '{column}' are epoch times in {epoch_unit}, not in {stated}. "
             "Correct 'time_unit' or the column's name."
         )
+    if len(values) > 20 and 1 / 3 < (np.diff(values) < 0).mean() < 2 / 3:
+        table.notes.append(f"The times in '{column}' are in no order. Check that they are not latencies.")
     return Times((values - earliest) / _PER_SECOND[stated], None)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from evalkit.content import decode
+from evalkit.content import decode, unpack
 from evalkit.errors import InputError
 from evalkit.run import Run
 from evalkit.study.fields import NO_BREAK_CURE
@@ -102,9 +102,12 @@ def _refuse_bombs(root: yaml.Node | None, where: str) -> None:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+        if (
+            path.stat().st_size > MAX_FILE_BYTES
+            or len(data := unpack(path, path.read_bytes())) > MAX_FILE_BYTES
+        ):
             raise InputError(f"{path}: over 1 MB, so not a study file. Data goes under 'sets'.")
-        text = decode(path, data).text if (data := path.read_bytes()).strip() else ""
+        text = decode(path, data).text if data.strip() else ""
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a study file.") from None
     if "\ufffd" in text:
@@ -169,6 +172,8 @@ def _explain(error: ValidationError, where: str) -> str:
             message = (
                 f"{str(problem['input'])[:40]!r}{message.removeprefix('Input').partition(', unable')[0]}."
             )
+        if problem.get("ctx") == {"le": 1}:
+            message += " A percentage needs its sign, as in 70%."
         lines.append(": ".join(filter(None, [where, ".".join(map(str, problem["loc"])), message])))
     return "\n".join(lines)
 

@@ -143,6 +143,14 @@ def test_a_stray_date_is_pointed_out(save):
     assert any("stray date" in note for note in log.notes)
 
 
+def test_times_that_may_be_cut_short_or_be_latencies_are_pointed_out(save):
+    cut = read_log(save(times("2024-03-01 10:00", "2024-03-01 10:05", "2024-03-01")))
+    assert cut.notes[0] == "Dates with no time of day, taken as midnight: 1, the first on line 4."
+    latencies = np.random.default_rng(0).integers(100, 900, 50)
+    for cells, doubted in ((latencies, True), (sorted(latencies), False), (sorted(latencies)[::-1], False)):
+        assert ("not latencies" in read_log(save(times(*cells, header="time_ms"))).notes[0]) == doubted
+
+
 def test_the_peak_is_found_across_the_edge_of_a_minute():
     assert summary([0, *np.linspace(110, 130, 120), 600]).peak_rps == 2
 

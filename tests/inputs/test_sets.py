@@ -119,6 +119,7 @@ def test_counting_from_0_or_1_is_never_guessed(load):
         ("choice", "question,choices,anwser\nWhy?,x|y,x\n", {}, "columns: {answer: anwser}"),
         ("classify", "text,true_label\nhi,x\n", {}, "columns: {label: true_label}"),
         ("classify", "text,label\nhi,Spam\nho,spam\n", {}, "'Spam' and 'spam' read the same"),
+        ("classify", "text,label\nhi,card lost\nho,ｃard  lost.\n", {}, "read the same"),
         ("classify", "text,label\nhi,0\nho,1\n", {"labels": {"neg": "bad"}}, "'labels' has 'neg'"),
         ("classify", "ham,Hello.\nspam,Win now!\nham,See you.\n", {}, "give their positions"),
         ("classify", [{"text": "hi", "labels": ["a", "b"]}], {}, "several values"),

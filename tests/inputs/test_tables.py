@@ -95,6 +95,11 @@ def test_quotes_in_an_unquoted_tsv_are_text(save, texts):
     assert table.frame["text"].tolist() == texts
 
 
+def test_the_rule_under_a_markdown_header_is_no_row(save):
+    table = read_table(save("| text | unit_price |\n|---|--:|\n| a | 1 |\n"), expected=EXPECTED)
+    assert table.numbers("unit_price").tolist() == [1]
+
+
 def test_commas_in_a_file_of_one_column_are_text(save):
     table = read_table(save("text\nWell, yes\nNo, no\nSo, then\n"), expected=EXPECTED)
     assert table.frame["text"].tolist() == ["Well, yes", "No, no", "So, then"]

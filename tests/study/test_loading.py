@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 import yaml
 
@@ -63,6 +65,14 @@ def test_a_bad_study_names_the_file_the_key_and_the_cure(load, text, message):
     assert message in str(raised.value)
 
 
+def test_a_study_may_be_gzipped_within_the_same_limit(load, tmp_path):
+    (file := tmp_path / "study.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    assert load_study(file) == load(CLEAN)
+    file.write_bytes(gzip.compress(CLEAN.encode() + b"#" * 10**6))
+    with pytest.raises(InputError, match="over 1 MB"):
+        load_study(file)
+
+
 def test_paths_count_from_the_study_file_and_names_stay_text(load, tmp_path):
     study = load("model: a/b\nsets: [{name: no, kind: text, path: data/x.txt}]\nmachine: {name: 007}")
     assert (study.sets[0].name, study.machine.name) == ("no", "007")
@@ -101,6 +111,7 @@ def test_every_ready_study_loads_and_survives_being_stored(file):
         ("gates: [{set: a, metric: accuracy, within: 1}]", "write 0.01"),
         ("gates: [{set: a, metric: flip_rate, at_most: 1}]", "write 0.01"),
         ("gates: [{set: a, metric: perplexity, at_most: 2%}]", "write within: 2%"),
+        ("max_utilization: 70", "needs its sign"),
         ("growth: 20", "would add 2,000%. Write it like 20%"),
         ("growth: 5000%", "over 1,000% a year"),
         ("workload: {input_tokens: 1.000}", "input_tokens: in '1.000', '.' may mark decimals or thousands"),
