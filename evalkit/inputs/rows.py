@@ -52,6 +52,8 @@ def _labels(columns: Columns, ours: str) -> list[str]:
     ]
     if ours == "label" and all(re.fullmatch(r"(-?\d+\.0)?", label) for label in labels):
         labels = [label.removesuffix(".0") for label in labels]
+    if ours == "label":
+        labels = [unicodedata.normalize("NFC", label) for label in labels]  # é is one character or two
     return [""] * len(labels) if set(labels) == {"-1"} else labels
 
 

@@ -9,6 +9,7 @@ from evalkit.errors import InputError
 from evalkit.models.memory import estimate_memory
 from evalkit.models.source import Source, describe, gguf_choices
 from evalkit.study import SetSpec, Study, Task, Variant, build_study
+from evalkit.study.sets import DEFAULT_SET
 from evalkit.study.variants import GGUF_BITS, TORCH_BITS, precision_in_name
 
 DEFAULT_VARIANTS = ("q8_0", "q4_k_m")
@@ -200,7 +201,7 @@ def resolve(study: Study) -> Lineup:
 
 
 def _default_set(task: str, context: int) -> dict[str, Any]:
-    text: dict[str, Any] = {"name": "text", "kind": "text", "path": "builtin:python-docs"}
+    text: dict[str, Any] = dict(DEFAULT_SET)
     return text | ({"limit": 16, "window": min(context, 512)} if task == "generate" else {"limit": 400})
 
 

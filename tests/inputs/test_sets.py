@@ -150,6 +150,10 @@ def test_words_that_look_like_values_stay_text(load):
     ]
 
 
+def test_an_accent_is_the_same_label_as_one_character_or_two(load):
+    assert list(load("classify", "text,label\na,caf\xe9\nb,cafe\u0301\n").labels) == ["caf\xe9"]
+
+
 def test_incomplete_rows_are_dropped_and_counted(load):
     loaded = load("classify", "text,label\na,x\n,x\nb,\nc,y\n")
     assert [item.id for item in loaded.items] == ["1", "4"]
