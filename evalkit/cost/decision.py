@@ -97,6 +97,9 @@ def _warnings(ranked: list[Outcome], outcomes: list[Outcome], tie: bool) -> list
     broken = [candidate.name for candidate in measured if candidate.build and candidate.build.error]
     if broken:
         found.append(f"Did not run, and might have won: {', '.join(broken)}.")
+    study = outcomes[0].study
+    if study.speed.failover and not any(variant.launch for variant in study.variants):
+        found.append("No failover drill was run: speed.failover needs a variant with 'launch'.")
     found += outcomes[0].traffic.notes
     time_s = outcomes[0].traffic.time_s
     if time_s is not None and (span_s := time_s[-1] - time_s[0]) < 0.95 * _DAY_S:

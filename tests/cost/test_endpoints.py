@@ -79,6 +79,12 @@ def test_a_server_that_did_not_recover_in_its_drill_is_not_passed_on_its_cold_st
     assert row.verdict == "inconclusive" and "failover drill" in row.reason and np.isnan(row.recovery_s)
 
 
+def test_a_drill_with_no_server_to_kill_is_not_left_out_in_silence(empty):
+    write_endpoint(empty)
+    _, summary = decided(empty, [SERVED], speed={"failover": True})
+    assert "needs a variant with 'launch'" in summary["warnings"][-1]
+
+
 def test_a_request_that_is_too_long_is_lost_only_once(empty):
     write_endpoint(empty)
     requests = empty.records("requests")
