@@ -1,5 +1,6 @@
 """Workers' tasks: cutting a text into windows, and turning inputs into raw results."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -32,6 +33,9 @@ class Unavailable(NamedTuple):
 
 def cut_windows(tokenizer_path: Path, trust_remote_code: bool, text: str, window: int, target: Path) -> None:
     """As llama-perplexity cuts them. Saves the tokens, and the bytes that each window's scored half covers."""
+    if not trust_remote_code:
+        # transformers imports torch wherever it finds it, which takes longer than all the rest.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     tokenizer = load_tokenizer(tokenizer_path, trust_remote_code)
     tokens = np.array(([] if tokenizer.bos is None else [tokenizer.bos]) + tokenizer.encode(text), np.int32)
     windows = tokens[: len(tokens) // window * window].reshape(-1, window)
