@@ -4,6 +4,7 @@ import base64
 import io
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,24 +51,22 @@ def write_index(page: Path, runs: list[Listed]) -> None:
     charted = [listed.folder for listed, row in zip(runs, rows, strict=True) if row["state"] == "complete"]
     sides = [side for folder in charted[-CHARTED_RUNS:] if (side := _side(folder))]
     hues: dict[str, int] = {}
-    days = [
-        side.run.path.name[5:10] + "\n" + side.run.path.name[11:13] + ":" + side.run.path.name[13:15]
-        for side in sides
-    ]
-    charts = (
-        {
-            title: _chart(lines, days, hues, title in (_COST, *_SPEEDS.values()))
-            for title, lines in trends(sides).items()
-        }
-        if len(sides) > 1
-        else {}
-    )
+    days = [f"{_started(side.run.path):%m-%d%n%H:%M}" for side in sides]
+    drawn = trends(sides) if len(sides) > 1 else {}
+    charts = {
+        title: _chart(lines, days, hues, from_zero=title in (_COST, *_SPEEDS.values()))
+        for title, lines in drawn.items()
+    }
     template = Path(__file__).with_name("trends.html.j2").read_text(encoding="utf-8")
     html = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         study=page.parent.name, rows=rows[::-1], charts=charts, charted=len(sides)
     )
     with atomic(page) as partial:
         partial.write_text(html, encoding="utf-8")
+
+
+def _started(folder: Path) -> datetime:
+    return datetime.strptime(folder.name.partition("Z")[0], "%Y-%m-%dT%H%M%S")
 
 
 def _side(folder: Path) -> Side | None:
@@ -78,12 +77,8 @@ def _side(folder: Path) -> Side | None:
 
 
 def _row(listed: Listed) -> dict[str, Any]:
-    run, name = Run(listed.folder), listed.folder.name
-    row = {
-        "name": name,
-        "started": f"{name[:10]} {name[11:13]}:{name[13:15]}:{name[15:17]}",
-        **listed._asdict(),
-    }
+    run = Run(listed.folder)
+    row = {"name": listed.folder.name, "started": str(_started(listed.folder)), **listed._asdict()}
     if listed.state != "complete":
         return row
     try:
