@@ -113,22 +113,21 @@ def _lead(facts: Facts) -> str:
     elif count == 1:
         claim = f"It is the only candidate, and {passes}."
     else:
-        claim = f"It is the cheapest of {count} candidates that {passes}."
+        claim = f"Of {count} candidates, it is the cheapest that {passes}."
     return sentences(claim, _trust(subject), f"The job is to serve {served}.")
 
 
 def _certainty(facts: Facts, winner: Any) -> str:
     compared = compared_latencies(facts)
     own = compared[(compared["variant"] == winner.variant) & (compared["machine"] == winner.machine)]
-    errors = own.loc[own["held_out"].astype(bool), "error"].abs()
+    tests = own[own["held_out"].astype(bool)]
     if winner.evidence == "simulated":
         source = "was measured" if known(winner.machine) else "is from the llama-bench results in the study"
-        off = when(
-            len(errors), f"whose latencies were off by up to {percent(errors.max())} in the load tests"
-        )
-        basis = (
-            f"Its speed {source}. The replicas come from a simulation, {off or 'which no load test checked'}."
-        )
+        check = "which no load test checked"
+        if len(tests):
+            off, requests = tests["error"].abs().max(), tests.drop_duplicates("scenario")["n"].sum()
+            check = f"whose latencies were off by up to {percent(off)} in load tests of {counted(requests, 'request')}"
+        basis = f"Its speed {source}. The replicas come from a simulation, {check}."
         if not known(winner.replicas_high):
             basis += " At the slow end of the measurements, no number of replicas meets the target."
         elif winner.replicas_low < winner.replicas_high:

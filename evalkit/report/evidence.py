@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
+from evalkit.cost.memory import MOST_SLOTS
 from evalkit.report.charts.loads import compared_latencies
 from evalkit.report.choices import name_cell
 from evalkit.report.facts import Facts
@@ -126,7 +127,10 @@ def memory_fit(facts: Facts) -> Markup:
             ),
             Cell(show_bytes(each.needed_bytes), each.evidence),
             show_bytes(each.available_bytes),
-            Cell(f"{each.most_slots:,.0f}", f"of {each.context:,} tokens"),
+            Cell(
+                f"{each.most_slots:,.0f}{when(each.most_slots >= MOST_SLOTS, '+')}",
+                f"of {each.context:,} tokens",
+            ),
             f"{each.most_context:,.0f}",
         ]
         lines.append(cells)
@@ -176,7 +180,7 @@ def predictions(facts: Facts) -> Markup:
             Cell(capital(time_name(each.metric)), _SCENARIOS[each.scenario]),
         )
         lines.append(
-            [name, figure, measured, predicted, f"{each.error:+.0%}".replace("-", "−"), f"{each.n:,}"]
+            [name, figure, measured, predicted, f"{each.error:+z.0%}".replace("-", "−"), f"{each.n:,}"]
         )
     return folded(
         "Every comparison",

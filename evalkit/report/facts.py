@@ -122,9 +122,13 @@ class Facts:
     def hue_of(self, candidate: Any) -> int:
         return self.hue(candidate.variant if known(candidate.variant) else candidate.offer)
 
+    @cached_property
+    def _candidates(self) -> dict[Any, Any]:
+        return {row.candidate: row for row in self.cost.itertuples()}
+
     def candidate(self, name: str | None) -> Any:
         """A row of cost.csv, or None."""
-        return next(self.cost[self.cost["candidate"] == name].itertuples(), None)
+        return self._candidates.get(name)
 
     @property
     def winner(self) -> Any:

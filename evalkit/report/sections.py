@@ -151,7 +151,7 @@ class Report:
 
     @_section("Repeat this study")
     def repeat(self) -> list[Markup]:
-        return [appendix.repeat(self._facts)]
+        return [appendix.repeat(self._facts), evidence.remarks(self._facts, "baseline")]
 
     def save(self) -> Path:
         """Write report.html: under papermill the notebook up to here, and else the standard sections.

@@ -68,6 +68,7 @@ def rounded(
     unit: str = "",
     plus: bool = False,
     gate: float | None = None,
+    most_digits: int = 5,
 ) -> Rounded:
     """The digits that the interval supports, and one more if an end would else seem to lie on the `gate`.
 
@@ -78,12 +79,12 @@ def rounded(
     bounded = known(low) and known(high) and low < high
     decimals = _decimals((high - low) / 2) if bounded and (plus or not 0 < 3 * low < high) else None
     if decimals is not None:
-        decimals = min(decimals, 4 - math.floor(math.log10(max(abs(low), abs(high)))))
+        decimals = min(decimals, most_digits - 1 - math.floor(math.log10(max(abs(low), abs(high)))))
         decimals += any(round(end, decimals) == gate != end for end in (low, high))
 
     def show(number: float) -> str:
         if decimals is None:
-            text = show_number(number, 4 if low == high else 2)
+            text = show_number(number, min(most_digits, 4) if low == high else 2)
         else:
             text = f"{(number := round(number, decimals) or 0.0):,.{max(decimals, 0)}f}"
         return f"{when(plus and number > 0, '+')}{text}".replace("-", "−")
@@ -98,7 +99,9 @@ def rounded(
 
 
 def in_unit(unit: Unit, value: float, low: float, high: float) -> Rounded:
-    return rounded(value / unit.size, low / unit.size, high / unit.size, unit.name and f" {unit.name}")
+    """A time gets three digits at most: the requests of one batch end together, and so seem exact."""
+    ends = value / unit.size, low / unit.size, high / unit.size
+    return rounded(*ends, f" {unit.name}", most_digits=3) if unit.name else rounded(*ends)
 
 
 def figure_of(row: Any, unit: Unit = PLAIN) -> Rounded:

@@ -1,3 +1,4 @@
+import re
 import shutil
 from functools import cache
 
@@ -5,6 +6,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 from evalkit.report import Report, Results
+from evalkit.report.charts import drawing
 from tests.report.runs import CASES, write_run
 
 
@@ -22,6 +24,25 @@ def run_of(tmp_path_factory):
 @pytest.fixture
 def copy_of(run_of, tmp_path):
     return lambda case: Results(shutil.copytree(run_of(case).path, tmp_path / "run"))
+
+
+@pytest.fixture(scope="session")
+def pictures():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def drawn_once(pictures, monkeypatch):
+    """Many runs have charts that are alike in every figure, and drawing is most of a page's time."""
+    real = drawing.svg_address
+
+    def svg_address(chart, room):
+        content = re.sub(r" at 0x\w+", "", repr((chart.panels, chart.key, chart.side_by_side, room)))
+        if content not in pictures:
+            pictures[content] = real(chart, room)
+        return pictures[content]
+
+    monkeypatch.setattr(drawing, "svg_address", svg_address)
 
 
 @pytest.fixture(scope="session")

@@ -195,12 +195,12 @@ def test_a_pass_on_trust_is_told_as_one(run_of, page_of):
 
 def test_single_requests_are_not_passed_off_as_a_load_test(copy_of):
     run = copy_of("log")
-    assert "in the load tests" in shown(Report(run.study, run).answer())
+    assert "in load tests of" in shown(Report(run.study, run).answer())
     compared = run.records("predicted_against_measured")
     run.write_records("predicted_against_measured", compared.assign(scenario="single", held_out=False))
     assert "which no load test checked" in shown(Report(run.study, run).answer())
     sentence = CHARTS["predicted_against_measured"](Facts(run.study, run)).sentence
-    assert sentence.startswith("No load test was run on f16 and q8_0.")
+    assert sentence.startswith("No load test gave a figure for f16 and q8_0.")
     assert "not fitted on" not in sentence
 
 

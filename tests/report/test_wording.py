@@ -2,7 +2,7 @@ from math import inf, nan
 
 import pytest
 
-from evalkit.report.wording import compact, cost, listed, rate, rounded
+from evalkit.report.wording import compact, cost, in_unit, listed, rate, rounded, time_unit
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,10 @@ from evalkit.report.wording import compact, cost, listed, rate, rounded
 )
 def test_digits_go_no_further_than_the_interval_supports(figures, shown):
     assert str(rounded(*figures)) == shown
+
+
+def test_a_batch_that_ends_at_once_gives_no_time_to_the_microsecond():
+    assert str(in_unit(time_unit(2856.71), 2856.71, 2856.70, 2856.73)) == "2.86 s"
 
 
 def test_a_difference_has_its_sign_and_unit():

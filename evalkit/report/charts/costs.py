@@ -99,7 +99,7 @@ def cost_against_traffic(facts: Facts) -> Chart:
             line = line._replace(line="dashed", marker="hollow")
         series.append(line if passes or estimated else line._replace(line="dotted"))
         hues.append(hue)
-    styles: dict[LineKind, str] = {"dashed": "estimated", "dotted": "does not pass"}
+    styles: dict[LineKind, str] = {"dashed": "estimated", "dotted": "fails, or is not settled"}
     legend = [key(words, line) for line, words in styles.items() if any(each.line == line for each in series)]
     if len(best):
         envelope = best.set_index(along)["usd_per_month"].reindex(sorted(set(curves[along])))
@@ -143,13 +143,15 @@ def five_years(facts: Facts) -> Chart:
         growth = f"traffic growing {percent(least) + ' to ' if least != most else ''}{percent(most)} a year"
     passing = totals[totals.index.isin(facts.cost.loc[facts.cost["verdict"] == "pass", "candidate"])]
     lead = next((passing if len(passing) else totals).sort_values("usd", kind="stable").itertuples())
-    kind = "costs the least of those that pass" if len(passing) else "costs the least, but does not pass"
+    kind = (
+        "costs the least of those that pass" if len(passing) else "costs the least, but is not known to pass"
+    )
     replaced = totals[totals["usd"] > totals["usd_without_replacement"]]
     sentence = sentences(
         f"Over five years, at today's prices and with {growth}, {lead.Index} {kind}:",
         f"{cost(lead.usd, lead.usd_low, lead.usd_high)}.",
         *(
-            f"{name} includes a replacement, and would be {usd(row['usd_without_replacement'])} without one."
+            f"{name} includes a replacement, and would be about {usd(about(row['usd_without_replacement']))} without one."
             for name, row in replaced.head(1).iterrows()
         ),
         when(any(row.faint for row in rows), "Pale bars fail a gate."),

@@ -203,7 +203,7 @@ def _misses(rows: pd.DataFrame) -> str:
     tests, fitted = rows[rows["held_out"]], rows[~rows["held_out"]]
     untested = when(
         len(fitted),
-        f"No load test was run on {listed(fitted['label'])}. The points there are single requests, which the "
+        f"No load test gave a figure for {listed(fitted['label'])}. Single requests stand in, which the "
         "simulation was fitted on, so they are no independent check.",
     )
     if tests.empty:
@@ -221,7 +221,7 @@ def _misses(rows: pd.DataFrame) -> str:
 def predicted_against_measured(facts: Facts) -> Chart:
     rows = compared_latencies(facts)
     if rows.empty:
-        raise NoChart("No load test was run that the simulation could be held against.")
+        raise NoChart("Nothing was timed that the simulation could be held against.")
     panels = []
     for measure, name in (("latency_ms", "latency"), ("ttft_ms", "time to first token")):
         if len(own := rows[rows["metric"].str.startswith(measure)]):
