@@ -14,6 +14,8 @@ from evalkit.speed.prompts import WORDS
 from evalkit.study import build_study
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SWEPT = {"budget": "12s", "sweeps": True}
 # layers, hidden, heads, KV heads, feed-forward
 SHAPES = {"tinyllama-1.1b": (22, 2048, 32, 4, 5632), "mistral-7b": (32, 4096, 32, 8, 14336)}
 VOCABULARY = 32000
@@ -75,7 +77,7 @@ def measure(
         "model": model,
         "variants": variants,
         "reference": variants[0],
-        "speed": speed | {"sweeps": False},
+        "speed": {"sweeps": False} | speed,
     }
     workload = {"bulk": {"items": 1000, "deadline": "1h"}, "input_tokens": tokens, "output_tokens": 4}
     with tempfile.TemporaryDirectory() as folder:
@@ -93,7 +95,8 @@ def main() -> None:
         "smol-llama": (SMOL, ["f16", "q8_0", "q4_0"], 128, {"budget": "4s"}),
         "smol-long": (SMOL, ["q4_k_m"], 700, {"budget": "20s", "context": 4096, "slots": 8}),
         "smol-torch": (SMOL, ["fp32", "bf16", "int8", "nf4"], 128, {"budget": "20s"}),
-        "minilm": ("sentence-transformers/all-MiniLM-L6-v2", ["fp32", "q8_0"], 200, {"budget": "12s"}),
+        "minilm": ("sentence-transformers/all-MiniLM-L6-v2", ["fp32", "q8_0"], 200, SWEPT),
+        "distilbert": (DISTILBERT, ["fp32", "q8_0"], 48, SWEPT),
         "tinyllama-1.1b": ("", ["q4_k_m"], 128, {"budget": "25s", "context": 2048}),
         "mistral-7b": ("", ["q4_k_m"], 64, {"budget": "60s", "context": 2048}),
     }

@@ -56,6 +56,7 @@ def fit_memory(build: Build, offer: Offer, longest_tokens: int, measured_here: b
         ).total_bytes
 
     slots, timed_context = (int(build.settings.get(key) or 1) for key in ("slots", "context"))
+    timed_context = int(np.nan_to_num(build.settings.get("memory_context") or 0)) or timed_context
     peak = np.nan
     if build.settings and on_gpu == build.on_gpu:
         peak = build.figure("bulk", "peak_gpu_memory_bytes" if on_gpu else "peak_memory_bytes").value

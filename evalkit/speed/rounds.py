@@ -51,6 +51,8 @@ def measure(target: "Target", plan: Plan, course: Course, spawned_at: float) -> 
         bulk = bench.closed("bulk", plan.engine.slots, 0 if course.hopeless else 0.4 * share * seconds)
         course.capacities_rps[-1] = max(capacity_rps(bulk.trial), course.capacities_rps[-1])
         yield bulk
+    # An encoder's sweep goes on to larger batches than it is served with, and their memory is never given back.
+    peaks = _peaks(bench) if sweeping and bench.local and bench.encodes else {}
     if course.hopeless:
         course.rounds, course.missed_ms = course.round + 1, plan.targets_ms
     else:
@@ -63,10 +65,13 @@ def measure(target: "Target", plan: Plan, course: Course, spawned_at: float) -> 
     facts = bench.model.facts() if bench.local else {"notes": bench.model.notes}
     if bench.local:
         facts |= {"policy": bench.server.stepper.policy, "step_tokens": bench.server.settings.step_tokens}  # type: ignore[attr-defined]
-        bench.figures["peak_memory_bytes"] = telemetry.peak_memory_bytes(os.getpid())
-        if bench.gpu:
-            bench.figures["peak_gpu_memory_bytes"] = telemetry.gpu_memory_bytes()
+        bench.figures |= peaks or _peaks(bench)
     yield Ending(course, bench.figures, facts)
+
+
+def _peaks(bench: Bench) -> dict[str, float]:
+    on_gpu = {"peak_gpu_memory_bytes": telemetry.gpu_memory_bytes()} if bench.gpu else {}
+    return {"peak_memory_bytes": telemetry.peak_memory_bytes(os.getpid()), **on_gpu}
 
 
 def _missed_target(bench: Bench, single: Trial) -> str:

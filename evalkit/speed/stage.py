@@ -145,7 +145,7 @@ class Benchmark:
             Shape(**self.run.manifest["models"][variant.model]["shape"]),
             runtime=build.runtime,
             precision=build.precision,
-            context=plan.engine.context,
+            context=_memory_context(build, plan),
             slots=plan.engine.slots,
             kv_cache=build.kv_cache,
             weights_bytes=int(sizes[variant.name]),
@@ -206,6 +206,7 @@ class Benchmark:
         if isinstance(target, Build) and entrant.memory:
             row |= tables.engine_settings(engine, entrant.measurement)
             row["max_context"] = max_context(self.study, target)
+            row["memory_context"] = _memory_context(target, entrant.plan)
             row["estimated_memory_bytes"] = entrant.memory.peak_bytes
         row["steal"], row["crowding"] = remarks.time_lost(entrant.measurement.results, variant.runtime)
         return row | {"tested_replicas": entrant.measurement.course.replicas}
@@ -224,6 +225,12 @@ class Benchmark:
             )
             notes.append(Note(f"{entrant.variant.name}: what HTTP adds is unknown, since {why}."))
         return rows
+
+
+def _memory_context(build: Build, plan: Plan) -> int:
+    """An encoder sets nothing aside for its context, so its memory follows the workload's longest input."""
+    limit = plan.engine.context
+    return min(limit, int(plan.demand.sizes[:, 0].max())) if build.encoder else limit
 
 
 def _require_an_answer(results: list[Result]) -> None:
