@@ -25,7 +25,7 @@ _SHARPNESS = 32
 
 
 def _write(task: str, target: Path, **arguments: Any) -> None:
-    """Run a task that writes `target`. Neither llama.cpp nor numpy says so when the disk is full."""
+    """Run a task that writes `target`. llama.cpp does not say so when the disk is full, so a write is tried."""
     try:
         worker.call(task, target=target, **arguments)
     except StageError:

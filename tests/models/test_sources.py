@@ -112,6 +112,21 @@ def test_among_ready_made_files_none_is_guessed_and_no_setting_is_ignored(ready,
         resolved("q4_0")
 
 
+def test_an_encoders_pooling_prompts_and_limit_are_read_from_its_own_files(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "encoder")
+    (folder / "1_Pooling").mkdir()
+    for name, content in {
+        "modules.json": [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}],
+        "1_Pooling/config.json": {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False},
+        "sentence_bert_config.json": {"max_seq_length": 128},
+        "config_sentence_transformers.json": {"prompts": {"query": "q: ", "passage": "p: "}},
+    }.items():
+        (folder / name).write_text(json.dumps(content))
+    encoder = describe(str(folder)).encoder
+    assert (encoder.pooling, encoder.max_tokens) == ("cls", 128)
+    assert encoder.prompts == {"query": "q: ", "document": "p: ", "text": ""}
+
+
 def test_a_models_own_code_is_not_run_unless_the_study_says_so(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "custom")
     config = json.loads((folder / "config.json").read_text())
@@ -130,7 +145,7 @@ def test_a_source_archive_with_another_hash_is_not_run(tmp_path, monkeypatch):
         converter.locate(str(tmp_path / "source.tar.gz"))
 
 
-def test_ready_made_quants_are_planned_from_their_headers_and_used_as_they_are(hub, tmp_path):
+def test_ready_made_quants_are_planned_from_headers_used_as_they_are_and_kept_through_faults(hub, tmp_path):
     study = {"model": "owner/tiny-GGUF", "variants": ["q4_0"], "sets": [DOCS]}
     plan = plan_of(validate(build_study(study)))
     sizes = sorted(file.stat().st_size for file in hub.repositories["owner/tiny-GGUF"].iterdir())
@@ -142,8 +157,12 @@ def test_ready_made_quants_are_planned_from_their_headers_and_used_as_they_are(h
     assert figure(run.table("quality"), variant="q4_0", metric="kl_divergence") > 0
     assert "no original checkpoint" in notes(run)
 
-    hub.stop()
     variants, quality = run.table("variants"), run.table("quality")
+    (tmp_path / "cut.gguf").write_bytes(b"GGUF")
+    for refused in ("owner/gated-GGUF", "owner/tinny-GGUF", str(tmp_path / "cut.gguf")):
+        with pytest.raises(InputError, match=refused):
+            take(run.path, "quantize", **study | {"model": refused})
+    hub.stop()
     take(run.path, "quantize", **study)
     assert run.table("variants").equals(variants) and run.table("quality").equals(quality)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import gguf
+import llama_cpp
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from evalkit.errors import StageError
 from evalkit.runtimes.build import Build, load, load_tokenizer
+from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.llamacpp import native
 from evalkit.runtimes.packing import BLOCK
 from evalkit.runtimes.protocols import Question
@@ -118,6 +120,14 @@ def test_logits_come_in_bounded_blocks_however_long_the_text(model, plain):
     assert max(map(len, blocks)) <= BLOCK < len(tokens)
     logprobs = torch.tensor(np.concatenate(blocks)).log_softmax(-1).numpy()
     assert np.abs(logprobs - plain(tokens)).mean() < 0.01
+
+
+def test_both_thread_counts_are_those_given_and_not_the_librarys_own(tiny_gguf):
+    model = load(Build("llama.cpp", str(tiny_gguf), "f16", "generate", 512), 3)
+    handle = model.stepper(EngineSettings(1, 64))._context.handle
+    assert (llama_cpp.llama_n_threads_batch(handle), llama_cpp.llama_n_threads(handle)) == (3, 3)
+    model.set_threads(prefill=2, decode=1)
+    assert (llama_cpp.llama_n_threads_batch(handle), llama_cpp.llama_n_threads(handle)) == (2, 1)
 
 
 def test_a_gpu_that_is_not_there_is_an_error_and_not_a_cpu_run(build):
