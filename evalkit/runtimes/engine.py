@@ -45,15 +45,15 @@ class Job:
     prompt: list[int]
     max_tokens: int
     stop: Sequence[str] | None = None  # None forces the full length, past any end of the answer
-    opening: str = ""  # "<think>", where the prompt has opened the reasoning
     output: list[int] = field(default_factory=list)
     ended: bool = False  # by the model or a stop string, before the limit
     first_token_at: float = 0.0
     detokenize_s: float = 0.0
 
     def answer(self, tokenizer: Tokenizer) -> str:
-        """So far, and without the reasoning."""
-        return without_reasoning(self.opening + tokenizer.decode(self.output))
+        """So far, and without the reasoning, which some chat templates open in the prompt."""
+        opened = tokenizer.decode(self.prompt[-16:]).rstrip().endswith("<think>")
+        return without_reasoning("<think>" * opened + tokenizer.decode(self.output))
 
 
 class Engine:

@@ -77,19 +77,12 @@ class LanguageModel(ABC):
             raise StageError(f"A choice is longer than the model's context of {self.build.context} tokens.")
         return [Candidate(keep_end(self.tokenizer, whole, drop), first - drop) for whole in wholes], drop > 0
 
-    def _opening(self, prompt: list[int]) -> str:
-        """Some chat templates start the model's turn inside a reasoning block."""
-        return "<think>" if self.tokenizer.decode(prompt[-16:]).rstrip().endswith("<think>") else ""
-
     def generate(self, prompts: Sequence[Prompt], max_tokens: int, stop: Sequence[str]) -> list[Answer]:
         context = self.build.context
         wholes = [self.tokenize(prompt) for prompt in prompts]
         room = context - min(max_tokens, context // 2)
         kept = [keep_end(self.tokenizer, whole, len(whole) - room) for whole in wholes]
-        jobs = [
-            Job(tokens, min(max_tokens, context - len(tokens)), stop, self._opening(tokens))
-            for tokens in kept
-        ]
+        jobs = [Job(tokens, min(max_tokens, context - len(tokens)), stop) for tokens in kept]
         longest = max(len(job.prompt) + job.max_tokens for job in jobs)
         self.engine(EngineSettings(min(ANSWERS_AT_ONCE, len(jobs)), longest)).complete(jobs)
         answers = []

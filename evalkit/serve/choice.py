@@ -10,7 +10,7 @@ import psutil
 
 from evalkit import host
 from evalkit.errors import InputError, StageError, suggest
-from evalkit.files import file_sha256
+from evalkit.models.gguf_file import gguf_sha256
 from evalkit.prepare.single import build_variant
 from evalkit.run import Run
 from evalkit.runtimes.build import Build
@@ -119,7 +119,7 @@ def _as_measured(run: Run, study: Study, row: dict[str, Any], say: Say) -> Chose
 
 def _same_weights(study: Study, name: str, build: Build, sha256: str) -> str:
     """Where the measured weights are on this machine. They are built again if need be."""
-    if Path(build.path).is_file() and file_sha256(Path(build.path)) == sha256:
+    if Path(build.path).is_file() and gguf_sha256(Path(build.path)) == sha256:
         return build.path
     alone = {"variants": [study.variant(name).dump() | {"device": build.device}], "reference": name}
     try:

@@ -9,7 +9,7 @@ from multiprocessing.connection import Listener
 from typing import NamedTuple
 
 from evalkit import scheduler
-from evalkit.messages import Message, without_reasoning
+from evalkit.messages import Message
 from evalkit.runtimes.build import Build, load
 from evalkit.runtimes.engine import Engine, EngineSettings, Job
 
@@ -132,5 +132,5 @@ class _Loop:
         assert self.engine.tokenizer is not None
         for number, job in self.engine.step()[1]:
             del self.seated[number]
-            text = without_reasoning(self.engine.tokenizer.decode(job.output)).strip()
+            text = job.answer(self.engine.tokenizer).strip()
             self.outcomes[number] = Reply(text, len(job.prompt), len(job.output))

@@ -96,7 +96,7 @@ class Reciter(Sleeper):
 @pytest.mark.parametrize(("opening", "start"), [("", "<think>"), ("<think>", "")])
 def test_a_stop_string_ends_the_answer_and_not_the_reasoning(opening, start):
     model = Reciter(start + "Five?\nNo.</think>\n\nFour.\nAnd on and on")
-    job = Job([1], 100, ["\n"], opening)
+    job = Job(list(map(ord, f"Two and two?{opening}")), 100, ["\n"])
     Engine(model, EngineSettings(1, 1000), list, model).complete([job])
     assert job.ended and job.answer(model) == "Four.\n"
 
