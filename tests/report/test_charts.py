@@ -1,5 +1,5 @@
 import warnings
-from itertools import combinations
+from itertools import combinations, product
 
 import matplotlib
 import pytest
@@ -32,18 +32,19 @@ def text_boxes(figure):
         return [(text.get_text(), text.get_window_extent(renderer)) for text in texts]
 
 
-@pytest.mark.parametrize("room", [WIDE, NARROW])
 @pytest.mark.parametrize("case", ["twelve hostile names", "log", "bulk embeddings"])
-def test_labels_neither_overlap_nor_leave_the_figure_and_axes_have_units(run_of, case, room):
+def test_labels_neither_overlap_nor_leave_the_figure_and_axes_have_units(run_of, case):
     run = run_of(case)
-    assert len(run.figures) >= 12
-    for name in run.figures:
-        figure = draw(chart_of(run, name), room)
+    facts = Facts(run.study, run)
+    charts = {name: CHARTS[name](facts) for name in run.figures}
+    assert len(charts) >= 12
+    for (name, chart), room in product(charts.items(), (WIDE, NARROW)):
+        figure = draw(chart, room)
         boxes = text_boxes(figure)
         clashes = [(one, other) for (one, a), (other, b) in combinations(boxes, 2) if a.overlaps(b)]
         frame = figure.bbox.padded(1)
         outside = [text for text, box in boxes if not (frame.contains(*box.p0) and frame.contains(*box.p1))]
-        assert (name, clashes, outside) == (name, [], [])
+        assert (name, room, clashes, outside) == (name, room, [], [])
         for axes in figure.axes:
             assert len(axes.get_xticks()) >= 2, name
             for label in filter(None, (axes.get_xlabel(), axes.get_ylabel())):

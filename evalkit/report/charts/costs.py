@@ -151,8 +151,8 @@ def five_years(facts: Facts) -> Chart:
         f"Over five years, at today's prices and with {growth}, {lead.Index} {kind}:",
         f"{cost(lead.usd, lead.usd_low, lead.usd_high)}.",
         *(
-            f"{name} includes a replacement, and would be about {usd(about(row['usd_without_replacement']))} without one."
-            for name, row in replaced.head(1).iterrows()
+            f"{name} includes a replacement, and would be about {usd(about(less))} without one."
+            for name, less in replaced["usd_without_replacement"].head(1).items()
         ),
         when(any(row.faint for row in rows), "Pale bars fail a gate."),
         when(shown[MOST_BARS:], f"Not drawn: {listed(shown[MOST_BARS:])}."),
