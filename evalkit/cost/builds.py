@@ -57,8 +57,8 @@ class Build:
 
     @property
     def tested_rps(self) -> float:
-        """The highest rate that a load test put to it; NaN without one."""
-        tests = self.requests[self.requests["scenario"].isin(LOAD_TESTS)]
+        """The highest rate at which a load test got an answer; NaN without one."""
+        tests = self.requests[self.requests["scenario"].isin(LOAD_TESTS) & (self.requests["status"] == "ok")]
         return float(tests["offered_rps"].max()) if len(tests) else np.nan
 
     @property

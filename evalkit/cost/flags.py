@@ -35,7 +35,7 @@ def _untested_load(outcome: Outcome) -> list[str]:
         and "latency" in outcome.checks
         and outcome.checks["latency"].verdict == "pass"
     ):
-        return ["No load test was run, so its latency under load is unchecked."]
+        return ["No load test was run to an answer, so its latency under load is unchecked."]
     return []
 
 
