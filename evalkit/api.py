@@ -26,7 +26,6 @@ from evalkit.study import Overrides, Study, parse_overrides, stored_study
 if TYPE_CHECKING:
     from evalkit.report import Report, Results
 
-SETTLED_VARIABLE = "EVALKIT_SETTLED_RUN"  # the folder that the pipeline has checked a study into
 Folder = str | os.PathLike[str]
 
 
@@ -79,7 +78,7 @@ def open_stage(
 
 def _settled_run(stage: str, study: StudyLike, run_dir: Folder, changes: dict[str, Any]) -> Run:
     deciding = stage in ("cost", "report")
-    if run_dir and os.environ.get(SETTLED_VARIABLE) == str(Run(run_dir).path):
+    if run_dir and Run(run_dir).under_pipeline:
         return Run(run_dir)  # also where the study's file is edited while the run goes on
     if not study and "model" not in changes and run_dir and "study" in (run := Run(run_dir)).manifest:
         if deciding:

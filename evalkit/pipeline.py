@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalkit import cache, cluster, history, kernel
-from evalkit.api import SETTLED_VARIABLE, Folder, open_run
+from evalkit.api import Folder, open_run
 from evalkit.check import validate
 from evalkit.compare import check_against, forget_comparison
 from evalkit.display import Display
@@ -14,7 +14,7 @@ from evalkit.files import bundled
 from evalkit.opening import STAGES, amend, check_folder, settle
 from evalkit.progress import FILE_VARIABLE
 from evalkit.request import StudyLike, make_request
-from evalkit.run import Run
+from evalkit.run import SETTLED_VARIABLE, Run
 from evalkit.study import Overrides, stored_study
 
 if TYPE_CHECKING:

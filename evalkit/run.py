@@ -14,6 +14,7 @@ from evalkit.errors import InputError
 from evalkit.files import atomic, write_json
 
 FORMAT_VERSION = 1
+SETTLED_VARIABLE = "EVALKIT_SETTLED_RUN"  # the folder that the pipeline has checked a study into
 
 # The columns that outside programs rely on. A table may have more, after these.
 TABLES = {
@@ -61,6 +62,11 @@ class Run:
     def work(self) -> Path:
         """What a resumed run needs, and a reader does not."""
         return self.path / ".work"
+
+    @property
+    def under_pipeline(self) -> bool:
+        """Whether this process is a kernel that `evalkit run` or `decide` started for this folder."""
+        return os.environ.get(SETTLED_VARIABLE) == str(self.path)
 
     @property
     def manifest(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The report, a section at a time."""
 
-import os
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -20,7 +19,6 @@ from evalkit.report.running import executing_notebook
 from evalkit.run import Run
 from evalkit.study import Study
 
-PIPELINE_VARIABLE = "EVALKIT_SETTLED_RUN"  # the folder that `evalkit run` is working in
 SECTIONS: list[str] = []  # the methods of Report, in the order of the page
 
 
@@ -158,7 +156,7 @@ class Report:
 
         Under `evalkit run`, that is left to the export of the finished notebook.
         """
-        if os.environ.get(PIPELINE_VARIABLE) == str(self.run.path):
+        if self.run.under_pipeline:
             return self.run.report
         if notebook := executing_notebook():
             if notebook.cells_to_come:

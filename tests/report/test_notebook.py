@@ -8,12 +8,12 @@ import pytest
 from bs4 import BeautifulSoup
 from nbformat import v4
 
-from evalkit.api import SETTLED_VARIABLE
 from evalkit.errors import InputError
 from evalkit.report import Report, export
 from evalkit.report.markup import KERNEL_MARK
 from evalkit.report.running import executing_notebook
 from evalkit.report.sections import SECTIONS
+from evalkit.run import SETTLED_VARIABLE
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "05_report.ipynb"
 OWN_CODE = """import sys

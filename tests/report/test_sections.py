@@ -232,6 +232,12 @@ def test_rows_that_were_dropped_or_cut_are_counted(page_of):
     assert "triage, q8_0: 3 of 40 inputs were truncated." in words(page_of("log").find(id="quality"))
 
 
+def test_a_comparison_that_found_nothing_is_on_the_page_too(copy_of):
+    run = copy_of("offers only")
+    run.set_notes("baseline", [Note("No regression against last night.")])
+    assert "No regression against last night." in shown(Report(run.study, run).repeat())
+
+
 def test_names_and_texts_stay_text(page_of):
     page = page_of("twelve hostile names")
     names = [name.get_text() for name in page.select("#materials .ek-name")]
