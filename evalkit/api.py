@@ -103,6 +103,9 @@ def _measuring_stage(name: str, study: Study, run: Run) -> Preparation | Scoring
     outdated = name != "quantize" and _is_outdated(study, run)
     if study.variants:
         machine = study.machine.name
+        if (then := run.manifest.get("hardware", {}).get(machine)) and host.differences(then):
+            run.discard("speed")  # the machine was resized, or the folder was moved to another
+            outdated = True
         run.update_manifest(hardware={machine: host.hardware()}, versions={machine: versions()})
     if name == "quantize":
         return _preparation(study, run)

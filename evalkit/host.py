@@ -112,6 +112,17 @@ def hardware() -> dict[str, Any]:
     return {**cpu(), "cores": cores(), "ram_bytes": memory_bytes(), **gpu(), "system": platform.platform()}
 
 
+def timing_hardware() -> dict[str, Any]:
+    """Of `hardware`, what a timing depends on."""
+    return {key: value for key, value in hardware().items() if key in ("cpu", "cores", "gpu")}
+
+
+def differences(then: dict[str, Any]) -> list[str]:
+    """Why timings from the hardware `then` do not hold for this machine."""
+    now = timing_hardware()
+    return [f"{key} {then.get(key)} then, {now[key]} now" for key in now if then.get(key) != now[key]]
+
+
 @contextlib.contextmanager
 def cpu_turn(*, alone: bool) -> Iterator[None]:
     """Runs on one machine may compute side by side, but one that is timing has the machine to itself."""

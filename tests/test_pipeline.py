@@ -12,6 +12,7 @@ import nbformat
 import pytest
 
 import evalkit
+from evalkit import host
 from evalkit.files import bundled
 from evalkit.opening import holding
 from evalkit.run import TABLES, Run
@@ -189,6 +190,17 @@ def test_results_of_other_settings_or_other_weights_do_not_stay(tiny_gguf, tmp_p
     take(run.path, "quality", **study)
     model.write_bytes(model.read_bytes()[:-4] + bytes(4))
     assert take(run.path, "quantize", **study).table("quality").empty
+
+
+def test_timings_do_not_outlast_the_hardware_that_they_were_taken_on(tiny_gguf, tmp_path, monkeypatch):
+    study = write_study(tmp_path, tiny_gguf, variants=["f16"], speed={"budget": "1s", "sweeps": False})
+    run, resized = take(tmp_path / "run", "speed", study), host.hardware() | {"cores": 96}
+    before = set(run.records("steps")["duration_s"])
+    assert set(take(run.path, "speed", study).records("steps")["duration_s"]) == before
+    monkeypatch.setattr(host, "hardware", lambda: resized)
+    assert take(run.path, "quantize", study).table("speed").empty
+    after = set(take(run.path, "speed", study).records("steps")["duration_s"])
+    assert after and before and not after >= before
 
 
 @pytest.mark.parametrize("file", sorted(bundled("notebooks").glob("*.ipynb")), ids=lambda file: file.stem)

@@ -79,7 +79,9 @@ class Benchmark:
             # Rates and targets are left out, since most rounds hold under others: see Measurement.resumed.
             requests = demand.sizes.tolist(), demand.prompts, plan.engine
             limits = plan.metered, variant.timeout_s, variant.max_spend_usd  # they decide which requests fail
-            key = digest(variant.name, target.key, study.speed.dump(), requests, limits)
+            key = digest(
+                variant.name, target.key, study.speed.dump(), requests, limits, host.timing_hardware()
+            )
             file = run.work / "speed" / f"{key}.pickle"
             self._entrants.append(_Entrant(variant, target, plan, memory, file, self._resumed(file, plan)))
         return pd.DataFrame(rows)
@@ -221,7 +223,7 @@ class Benchmark:
             why = (
                 "the two gave answers of different lengths"
                 if inside
-                else "no variant runs its file in-process"
+                else "no variant was timed beside it on the same file"
             )
             notes.append(Note(f"{entrant.variant.name}: what HTTP adds is unknown, since {why}."))
         return rows
