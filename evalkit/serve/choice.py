@@ -1,5 +1,6 @@
 """Which variants of a run to serve, with which file and settings, and whether they fit."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import psutil
 from evalkit import host
 from evalkit.errors import InputError, StageError, suggest
 from evalkit.models.gguf_file import gguf_sha256
+from evalkit.models.source import describe
 from evalkit.prepare.single import build_variant
 from evalkit.run import Run
 from evalkit.runtimes.build import Build
@@ -19,7 +21,6 @@ from evalkit.study import Study, build_study, stored_study
 from evalkit.units import show_bytes
 
 SPARE_BYTES = 10**9
-_TELLING = ("cpu", "cores", "gpu")  # of the hardware, what a timing depends on
 
 Say = Callable[[str], object]
 
@@ -67,8 +68,7 @@ def _recommended(run: Run, study: Study, winner: pd.DataFrame) -> str:
 
 
 def _differences(run: Run, machine: str) -> list[str]:
-    then, now = run.manifest["hardware"][machine], host.hardware()
-    return [f"{key} {then.get(key)} then, {now[key]} now" for key in _TELLING if then.get(key) != now[key]]
+    return host.differences(run.manifest["hardware"][machine])
 
 
 def _engine_row(run: Run, study: Study, name: str, recommended_on: set[str]) -> dict[str, Any]:
@@ -119,8 +119,12 @@ def _as_measured(run: Run, study: Study, row: dict[str, Any], say: Say) -> Chose
 
 def _same_weights(study: Study, name: str, build: Build, sha256: str) -> str:
     """Where the measured weights are on this machine. They are built again if need be."""
-    if Path(build.path).is_file() and gguf_sha256(Path(build.path)) == sha256:
-        return build.path
+    with contextlib.suppress(InputError, OSError):
+        path = Path(build.path)
+        if sha256 == (
+            describe(build.path, study.trust_remote_code).sha256() if path.is_dir() else gguf_sha256(path)
+        ):
+            return build.path
     alone = {"variants": [study.variant(name).dump() | {"device": build.device}], "reference": name}
     try:
         entry = build_variant(build_study(study.dump() | alone), name)

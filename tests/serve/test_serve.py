@@ -23,7 +23,7 @@ from evalkit.runtimes.build import Build
 from evalkit.serve import choice
 from evalkit.serve.replica import QUEUE_PER_SLOT
 from tests.commands import EVALKIT, has_ended, until
-from tests.measured import copy_of_run
+from tests.measured import copy_of_run, measure
 
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
@@ -300,3 +300,14 @@ def test_weights_are_found_again_on_this_machine_but_only_the_measured_ones_are_
     run.update_manifest(variants=entries)
     with pytest.raises(InputError, match="not those that were measured"):
         choice.choose(run, ["f16"], print)
+
+
+def test_a_checkpoint_is_served_from_the_measured_folder_whatever_became_of_its_name(tiny_model, tmp_path):
+    run = measure(tmp_path, tiny_model, "speed", reference="fp32", variants=["fp32"])
+    study = run.manifest["study"]
+    study["model"] = study["variants"][0]["model"] = str(tmp_path / "gone")
+    run.update_manifest(study=study)
+    (expected,) = scored_answers(run, "fp32", [[{"role": "user", "content": "What is a class?"}]], 8)
+    with contextlib.closing(Server(run, "--variant", "fp32")) as server:
+        assert server.model("fp32")["runtime"] == "transformers"
+        assert server.chat(prompt="What is a class?", max_tokens=8).json()["response"] == expected["output"]
