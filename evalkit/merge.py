@@ -1,6 +1,7 @@
 """Runs of one study on several machines, joined into one run folder."""
 
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -60,6 +61,12 @@ class Part:
         own = {key: self.manifest.get(key) for key in ("created", "command", "variants")}
         return {new: self.manifest.get("merged", {}).get(old, own) for old, new in self.names.items()}
 
+    def afterwards(self) -> list[str]:
+        """The commands that made it out of its machines' runs, with its own folder in place of RUN."""
+        folder = str(self.run.path)
+        steps = map(shlex.split, self.manifest.get("afterwards", []))
+        return [shlex.join(folder if word == "RUN" else word for word in words) for words in steps]
+
     def machines(self) -> dict[str, dict[str, Any]]:
         """By new name: the entry that it was run under."""
         listed = {entry.name: entry for entry in (*self.study.offers, self.study.machine)}
@@ -82,7 +89,7 @@ def merge(sources: Sequence[str], out: str | os.PathLike[str]) -> Run:
         check_folder(run)
     check_parts(parts)
     with holding(run):
-        first = parts[0].manifest
+        first, command = parts[0].manifest, shlex.join(["evalkit", "merge", *sources, "--out", "RUN"])
         run.update_manifest(
             **{
                 key: first.get(key, empty)
@@ -91,6 +98,7 @@ def merge(sources: Sequence[str], out: str | os.PathLike[str]) -> Run:
             request=first["request"],
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             merged={},
+            afterwards=[*(step for part in parts for step in part.afterwards()), command],
         )
         join(parts, run)
     return run
@@ -206,7 +214,10 @@ def join(parts: Sequence[Part], run: Run) -> None:
         },
     }
     if listings := [part.manifest["listings"] for part in parts if "listings" in part.manifest]:
-        entries["listings"] = {key: _united([each[key] for each in listings]) for key in listings[0]}
+        entries["listings"] = {
+            **{key: _united([each[key] for each in listings]) for key in ("prices", "llama_bench")},
+            "notes": [note for each in listings for note in each.get("notes", [])],
+        }
     run.update_manifest(study=study.dump(), notes={}, **entries)
     for stage in ("check", "quantize", "quality", "speed"):
         run.set_notes(stage, [*_notes(parts, stage), *_remarks(parts, study, stage)])

@@ -1,6 +1,7 @@
 """Putting a study into a run folder, and clearing out what no longer belongs to it."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +14,7 @@ from evalkit.cost import check_offers
 from evalkit.errors import InputError
 from evalkit.files import atomic, digest, file_sha256, locked
 from evalkit.inputs.logs import READ_OPTIONS, RequestLog, read_workload_log
-from evalkit.request import Request
+from evalkit.request import Request, as_flags
 from evalkit.run import Note, Run
 from evalkit.study import Overrides, Study, parse_overrides, stored_study
 
@@ -89,12 +90,23 @@ def amend(run: Run, overrides: Overrides) -> None:
         for text in run.manifest.get("defaults", [])
         if (key := text.partition(":")[0]) not in changes and key.split(".")[0] not in changed
     ]
-    _store(run, request, after, log, defaults=defaults)
+    entries: dict[str, Any] = {"defaults": defaults}
+    if (
+        "merged" in run.manifest
+    ):  # no one study gives several machines' terms, so the change is a step of its own
+        step = [shlex.join(["evalkit", "decide", "RUN", *as_flags(changes)])] if changes else []
+        entries |= {
+            "command": run.manifest["command"],
+            "afterwards": run.manifest.get("afterwards", []) + step,
+        }
+    _store(run, request, after, log, **entries)
 
 
 def _store(run: Run, request: Request, study: Study, log: RequestLog | None, **entries: Any) -> None:
     withdraw_answer(run)
-    run.update_manifest(request=request.dump(), study=study.dump(), command=request.command(run), **entries)
+    run.update_manifest(
+        request=request.dump(), study=study.dump(), **{"command": request.command(run)} | entries
+    )
     if log:
         run.write_records("traffic", log.requests)
         start = log.start.isoformat() if log.start else None

@@ -42,14 +42,17 @@ class Request:
         ray = ["--ray", address] if (address := run.manifest.get("cluster")) else []
         if not self._repeats():
             return shlex.join(["evalkit", "run", str(run.resolved_study), *ray])
-        settings = (word for key, value in self.overrides.items() for word in ("--set", _setting(key, value)))
-        return shlex.join(["evalkit", "run", str(self.study_file), *settings, *ray])
+        return shlex.join(["evalkit", "run", str(self.study_file), *as_flags(self.overrides), *ray])
 
     def _repeats(self) -> bool:
         try:
             return self.study_file is not None and load_study(self.study_file, self.overrides) == self.study
         except InputError:
             return False
+
+
+def as_flags(overrides: dict[str, Any]) -> list[str]:
+    return [word for key, value in overrides.items() for word in ("--set", _setting(key, value))]
 
 
 def _setting(key: str, value: Any) -> str:

@@ -1,11 +1,16 @@
+import shlex
+import shutil
+
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 
 from evalkit.cost import what_if
 from evalkit.errors import InputError
 from evalkit.files import file_sha256
 from evalkit.merge import merge, unpriced
-from evalkit.report import server_command
+from evalkit.opening import amend
+from evalkit.report import Report, server_command
 from evalkit.run import Note, Run
 from evalkit.serve.choice import choose
 from evalkit.study import stored_study
@@ -145,6 +150,30 @@ def test_a_merged_run_can_be_made_again_and_merged_with_a_third(merged, two, tmp
     three = merge([str(merged().path), f"third={two.path}"], tmp_path / "three")
     assert list(three.manifest["merged"]) == ["box", "other", "third"]
     assert three.table("variants")["machine"].value_counts().to_dict() == {"box": 2, "other": 2, "third": 2}
+
+
+def test_each_machine_keeps_the_context_that_it_was_timed_with(one, two, merged):
+    set_study(one, speed=one.manifest["study"]["speed"] | {"context": 16})
+    one.write_records("engines", one.records("engines").assign(context=16, max_context=16))
+    both = merged()
+    flags = what_if(stored_study(both), both).table.set_index("candidate")["flags"].fillna("")
+    assert "are rejected" in flags["q8_0@box"] and "are rejected" not in flags["q8_0@other"]
+
+
+def test_the_reports_commands_give_the_same_machines_on_the_same_terms(merged, two, tmp_path):
+    both = merged()
+    amend(both, {"offers.other.price": "7/month"})
+    three = merge([str(both.path), f"third={two.path}"], tmp_path / "three")
+    amend(three, {"machine.price": "9/month"})
+    study, page = stored_study(three), Report(stored_study(three), three).repeat().html
+    shutil.rmtree(both.path)
+
+    again = Run(tmp_path / "again")
+    steps = BeautifulSoup(page, "html.parser").select("pre")[-1].get_text().replace("RUN", str(again.path))
+    for _, name, *words in map(shlex.split, steps.splitlines()):
+        merge(words[:-2], words[-1]) if name == "merge" else amend(Run(words[0]), words[2::2])
+    assert stored_study(again) == study
+    assert [each.price for each in (study.machine, *study.offers)] == ["9/month", "7/month", None]
 
 
 def test_no_run_is_overwritten_and_only_runs_are_merged(one, two, tiny_model, tmp_path):

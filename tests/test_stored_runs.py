@@ -7,7 +7,10 @@ import pytest
 
 import evalkit
 from evalkit.compare import compare_runs
+from evalkit.cost import run_stage, what_if
+from evalkit.merge import merge
 from evalkit.run import FORMAT_VERSION, TABLES, Run
+from evalkit.study import stored_study
 
 STORED = Path(__file__).with_name("stored")
 
@@ -32,3 +35,11 @@ def test_it_is_repriced_and_compared_with_none_of_its_files_at_hand(stored, tmp_
     assert after["verdict"].equals(before["verdict"]) and new.report.exists()
     assert after.at["q8_0@box", "usd_per_month"] == 2.5 * before.at["q8_0@box", "usd_per_month"]
     assert [change.area for change in compare_runs(old, new).regressions] == ["cost"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_it_merges_with_a_run_that_this_version_priced(stored, tmp_path, order):
+    new = Run(shutil.copytree(stored.path, tmp_path / "new"))
+    run_stage(stored.study, new)
+    both = merge([str(stored.path), f"other={new.path}"][::order], tmp_path / "both")
+    assert {"q8_0@box", "q8_0@other"} <= set(what_if(stored_study(both), both).table["candidate"])

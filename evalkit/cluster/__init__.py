@@ -26,7 +26,7 @@ def measure(
 ) -> None:
     """Take the measuring stages among `wanted`, and leave `run` ready for the cost stage."""
     kinds = open_kinds(run, request, checked)
-    run.update_manifest(cluster=address)
+    run.update_manifest(cluster=address, afterwards=[])
     if _STEPS.keys() & set(wanted):
         with _progress_on(display), connected(address, display) as pool:
             pool.parcels = pack(checked.lineup)

@@ -1,9 +1,9 @@
 """The kinds of node: each one's own study and run folder, and which nodes are of it."""
 
-import shutil
 import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 from evalkit.check import Checked
@@ -68,6 +68,12 @@ def kind_studies(study: Study) -> list[tuple[Study, str | None]]:
         raise InputError("--ray: the study loads no model, so there is nothing to spread. Leave it out.")
     if len(study.nodes) > 1 and study.variant(str(study.reference)).endpoint:
         raise InputError("nodes: each kind scores the reference for itself, so it cannot be an endpoint.")
+    for server, inside in product(study.variants, repeat=2):
+        if f"{{{inside.name}}}" in " ".join(server.launch or ()):
+            raise InputError(
+                f"variants.{server.name}: with --ray its server starts here, and {{{inside.name}}} is built on a "
+                "node. Give 'launch' the path of a file on this machine."
+            )
     studies: list[tuple[Study, str | None]] = []
     for kind in study.nodes:
         variants = _variants_on(study, kind, first=not studies)
@@ -147,7 +153,6 @@ def _identify(kind: Kind, pool: Pool) -> None:
             run.discard(stage)
     if earlier.get("hardware") != kind.hardware:
         run.discard("speed")
-        shutil.rmtree(run.work / "speed", ignore_errors=True)
     facts = next(filter(kind.is_timed_on, nodes)).facts
     run.update_manifest(
         node={"keys": kind.keys, "hardware": kind.hardware},

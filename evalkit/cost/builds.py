@@ -119,9 +119,10 @@ def read_builds(study: Study, run: Run) -> list[Build]:
             timed, figures = _rows(requests, *key), _rows(speed, *key)
             engine = _rows(engines, *key).replace({np.nan: None}).to_dict("records")
             settings = engine[0] if engine else {}
-            if settings:
-                tokens = min(context.tokens, int(settings["max_context"] or context.tokens))
-                context = Context(tokens, settings["task"] == "generate")
+            if settings:  # in a merged run, the study's `speed.context` is only the first machine's
+                context = Context(
+                    int(settings["max_context"] or context.tokens), settings["task"] == "generate"
+                )
             uncut, context = context, cut_context(variant, context, limit, int(settings.get("context") or 0))
             failed = row.get("status", "ok") != "ok"
             if variant.endpoint and not failed:

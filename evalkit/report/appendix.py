@@ -198,18 +198,20 @@ def materials(facts: Facts) -> Markup:
 def repeat(facts: Facts) -> Markup:
     manifest = facts.manifest
     by_hand = manifest.get("merged", {}) if "cluster" not in manifest else {}
-    commands = {f"On {machine}:": origin.get("command") for machine, origin in by_hand.items()}
-    commands = {where: text for where, text in (commands or {"": manifest.get("command")}).items() if text}
+    steps = {f"On {machine}:": [origin.get("command")] for machine, origin in by_hand.items()}
+    steps = steps or {"": [manifest.get("command")]}
+    then = "with those runs' folders under the names here" if by_hand else "where RUN is that run's folder"
+    steps[f"Then, {then}:"] = manifest.get("afterwards", [])
+    commands = {where: texts for where, texts in steps.items() if any(texts)}
     if not commands:
         return NOTHING
-    shown = {where: facts.command(text) for where, text in commands.items()}
+    shown = {where: list(map(facts.command, texts)) for where, texts in commands.items()}
     closing = sentences(
-        when(by_hand, "Then join the runs with evalkit merge."),
         when(
             shown != commands,
             "Settings that hold texts are left out here, and kept in the run's manifest.json.",
         ),
         "To try other prices, gates or traffic without measuring again, use evalkit decide with --set.",
     )
-    blocks = (paragraph(where) + part("command", text) for where, text in shown.items())
+    blocks = (paragraph(where) + part("command", "\n".join(texts)) for where, texts in shown.items())
     return NOTHING.join(blocks) + paragraph(closing, quiet=True)

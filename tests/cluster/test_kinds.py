@@ -171,3 +171,9 @@ def test_deciding_again_keeps_the_cluster_in_the_repeat_command(tmp_path):
     run.update_manifest(cluster="head:6379")
     amend(run, ["workload.rate=2/s"])
     assert run.manifest["command"].endswith("study.yaml --set workload.rate=2/s --ray head:6379")
+
+
+def test_a_launched_server_cannot_be_given_a_file_that_only_a_node_has():
+    server = {"name": "served", "endpoint": "http://127.0.0.1:8080/v1", "launch": "llama-server -m {f16}"}
+    with pytest.raises(InputError, match="is built on a node"):
+        kind_studies(study_of(variants=["f16", server]))
