@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import nbformat
 import pytest
+from papermill import inspect_notebook
 
 import evalkit
 from evalkit import host
 from evalkit.files import bundled
 from evalkit.opening import holding
+from evalkit.parameters import PARAMETERS
 from evalkit.run import TABLES, Run
 from evalkit.study import parse_overrides, stored_study
 from tests.commands import command, write_study
@@ -208,6 +210,12 @@ def test_notebooks_are_kept_without_outputs(file):
     assert not any(
         cell.get("outputs") or cell.get("execution_count") for cell in nbformat.read(file, 4).cells
     )
+
+
+@pytest.mark.parametrize("file", sorted(bundled("notebooks").glob("0*.ipynb")), ids=lambda file: file.stem)
+def test_papermill_finds_every_parameter(file):
+    """It cannot read a line with a second equals sign, even in a comment, and then warns of that parameter."""
+    assert tuple(inspect_notebook(file)) == PARAMETERS
 
 
 def test_traffic_prints_the_contracts_keys(shared_data):

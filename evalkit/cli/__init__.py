@@ -28,6 +28,6 @@ def main() -> None:
         app(prog_name="evalkit")
     except (InputError, StageError, OSError) as error:
         full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cure = " Free some space; the same command then resumes." if full else ""
+        cure = ". Free some space; the same command then resumes." if full else ""
         print(f"evalkit: {error}{cure}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
