@@ -102,8 +102,20 @@ def _last_words(status: int, log: IO[bytes]) -> str:
     lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
     telling = [line for line in lines if any(word in line.lower() for word in ("error", "assert", "failed"))]
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-    hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
-    return f"The worker {how}.{hint} {' '.join((telling or lines)[-2:])[:500]}".strip()
+    return f"The worker {how}.{_likely_cause(status)} {' '.join((telling or lines)[-2:])[:500]}".strip()
+
+
+def _likely_cause(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return " The system does that when memory runs out."
+    if status == -signal.SIGILL:
+        from importlib.metadata import version
+
+        return (
+            " llama-cpp-python was probably compiled for another CPU. Compile it here: pip install "
+            f"--force-reinstall --no-cache-dir --no-deps llama-cpp-python=={version('llama-cpp-python')}"
+        )
+    return ""
 
 
 def _end_with_parent() -> None:

@@ -12,6 +12,11 @@ def test_a_native_abort_becomes_an_error_with_its_last_words():
         next(results)
 
 
+def test_a_build_for_another_cpu_is_named_with_the_line_that_mends_it():
+    with pytest.raises(StageError, match=r"SIGILL.*another CPU.*--no-cache-dir.*llama-cpp-python==\d"):
+        list(worker.stream("tests.runtimes.tasks:meet_an_unknown_instruction"))
+
+
 def test_a_worker_that_hangs_is_stopped(monkeypatch):
     results = worker.stream("tests.runtimes.tasks:hang")
     pid = next(results)
