@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from tests import tiny
 
 # Tests run side by side, and a thread that spins while it waits would take the core from another test.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+# A shell's background job ignores Ctrl-C, and would pass that on to the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SLOWEST = ("test_known_figures", "test_faults", "test_ray", "test_pipeline")
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -47,7 +47,7 @@ def test_each_machine_of_a_merged_run_has_its_own_settings_and_command(copy_of):
         "vps": {"variants": first, "command": "evalkit run a"},
         "big": {"variants": second, "command": "evalkit run b"},
     }
-    run.update_manifest(variants=first, merged=origins)
+    run.update_manifest(variants=first, merged=origins, afterwards=["evalkit merge a b --out RUN"])
     assert re.search(
         "On vps.*evalkit run a.*On big.*evalkit run b.*evalkit merge", Report(run.study, run).repeat().body
     )
