@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from evalkit.runtimes.engine import EngineSettings
@@ -43,6 +44,11 @@ class Course:
     hopeless: str = ""  # why no load could meet the latency target
     missed_ms: dict[tuple[str, int], float] | None = None  # the targets that it was given up under
     tested_load: tuple[Any, ...] | None = None  # the `Plan.load` of its last round
+
+    @property
+    def capacity_rps(self) -> float:
+        """Over the rounds that lasted until an answer."""
+        return fmean([rate for rate in self.capacities_rps if rate] or [0])
 
 
 class Result(NamedTuple):

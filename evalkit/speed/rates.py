@@ -10,6 +10,20 @@ def capacity_rps(trial: Trial) -> float:
     return sum(timing.status == "ok" for timing in trial.timings) / max(trial.duration_s, 1e-9)
 
 
+def none_ended(trial: Trial) -> bool:
+    return all(timing.status == "unfinished" for timing in trial.timings)
+
+
+def closed_rps(trial: Trial) -> float:
+    """Where the time budget cut a closed loop off, the work since its last answer has nothing to show."""
+    if none_ended(trial):
+        return math.nan
+    ends_s = [timing.arrival_s + timing.latency_ms / 1e3 for timing in trial.timings if timing.status == "ok"]
+    if ends_s and any(timing.status == "unfinished" for timing in trial.timings):
+        return len(ends_s) / max(ends_s)
+    return capacity_rps(trial)
+
+
 def token_rates(steps: Sequence[dict[str, float]]) -> tuple[float, float]:
     """Prefill and decode tokens a second, each over the steps that did nothing else."""
     rates = []

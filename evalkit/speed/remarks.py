@@ -10,7 +10,7 @@ from evalkit import host
 from evalkit.run import Note
 from evalkit.speed.course import Ending, Result
 from evalkit.speed.figures import overload
-from evalkit.speed.rates import token_rates
+from evalkit.speed.rates import none_ended, token_rates
 from evalkit.units import show_number
 
 NOTABLE_STEAL = 0.05
@@ -43,7 +43,7 @@ def on_variant(name: str, runtime: str, results: list[Result], endings: list[End
     if course.hopeless:
         yield Note(f"{name}: {course.hopeless}. It was not tested under load.")
     if course.replicas > 1:
-        capacity = show_number(float(np.mean(course.capacities_rps)), 2)
+        capacity = show_number(course.capacity_rps, 2)
         yield Note(
             f"{name}: one replica sustains {capacity}/s, so the load tests sent it 1/{course.replicas} of the traffic."
         )
@@ -58,6 +58,11 @@ def on_variant(name: str, runtime: str, results: list[Result], endings: list[End
     ):
         yield Note(
             f"{name}: no request of the workload's size was served. Check its context, or raise speed.budget.",
+            True,
+        )
+    elif (bulk := [each.trial for each in results if each.scenario == "bulk"]) and all(map(none_ended, bulk)):
+        yield Note(
+            f"{name}: no request at full load ended in time, so its rate is unknown. Raise speed.budget.",
             True,
         )
     yield from (Note(f"{name}: {note}") for ending in endings for note in ending.facts.get("notes", ()))

@@ -13,7 +13,7 @@ from evalkit.speed import sweeps, telemetry
 from evalkit.speed.bench import Bench
 from evalkit.speed.course import MOST_ROUNDS, Course, Ending, Plan, Result
 from evalkit.speed.demand import Stretch
-from evalkit.speed.rates import capacity_rps
+from evalkit.speed.rates import capacity_rps, none_ended
 
 if TYPE_CHECKING:
     from evalkit.runtimes.targets import Target
@@ -94,7 +94,7 @@ def _share_as_long(sizes: np.ndarray, timing: Timing) -> float:
 
 def _load_tests(bench: Bench) -> Iterator[Result]:
     plan, demand, course = bench.plan, bench.plan.demand, bench.course
-    capacity = float(np.mean(course.capacities_rps))
+    capacity = course.capacity_rps
     if not capacity:
         return
     if plan.metered and demand.prompts:
@@ -111,9 +111,12 @@ def _load_tests(bench: Bench) -> Iterator[Result]:
         else:
             requests = bench.drawn(len(arrivals), arrivals)
         # The time for stragglers is mostly not needed, so they may also take some of the next trial's.
-        yield bench.trial(
+        result = bench.trial(
             scenario, requests, None, seconds - grace_s, 2 * grace_s, offered_rps=rate / course.replicas
         )
+        # A test that the budget ended before a full batch could have been answered shows no overload.
+        if not none_ended(result.trial) or result.trial.duration_s > 2 * plan.engine.slots / capacity:
+            yield result
 
 
 def _natural(bench: Bench) -> list[Request]:

@@ -252,6 +252,41 @@ def test_overload_has_its_verdict_and_the_rate_that_was_sustained():
     assert figure(rows, metric="error_rate") == 0.75
 
 
+def test_a_round_that_the_budget_cut_off_does_not_lower_the_rate_at_full_load():
+    wave, cut = [Timing(0, 8, 2, "ok", 5, 5, 2000)] * 4, [Timing(0, 8, 2)] * 4
+    whole, half, nothing = (
+        Result("bulk", {"concurrency": 4}, Trial(timings, [], seconds), telemetry.Usage(np.nan, 0, 0))
+        for timings, seconds in ((wave, 2), (wave + cut, 3.9), (cut, 1))
+    )
+    rows = pd.DataFrame(figures.trial_rows([whole, half, nothing], {}, 100))
+    rates = ("requests_per_s", "output_tokens_per_s", "energy_j_per_request")
+    assert [figure(rows, metric=metric) for metric in rates] == [2, 4, 50]
+    assert Course(0, capacities_rps=[2, 0, 0]).capacity_rps == 2
+
+    assert np.isnan(figure(pd.DataFrame(figures.trial_rows([nothing], {}, None)), metric="requests_per_s"))
+    results = [whole._replace(scenario="single"), nothing]
+    (note,) = remarks.on_variant("q", "endpoint", results, [Ending(Course(0), {}, {})])
+    assert note.warning and "Raise speed.budget" in note.text
+
+
+@pytest.mark.parametrize(("duration_s", "kept"), [(1, 0), (20, 1)])
+def test_a_load_test_with_no_answer_counts_only_if_it_had_time_for_one(duration_s, kept):
+    unanswered = open_loop(0, 3)._replace(trial=Trial([Timing(0, 8, 2)] * 3, [], duration_s))
+    demand = Demand(np.array([[8, 2]]), {"peak": 1}, True)
+    bench = SimpleNamespace(
+        plan=SimpleNamespace(
+            demand=demand, metered=False, max_utilization=0.7, engine=EngineSettings(4, 256)
+        ),
+        course=Course(0, capacities_rps=[2]),
+        random=np.random.default_rng(0),
+        left_s=lambda: duration_s,
+        most=lambda _: 3,
+        drawn=lambda *_: [],
+        trial=lambda *_, **__: unanswered,
+    )
+    assert len(list(rounds._load_tests(bench))) == kept
+
+
 def test_steal_crowding_and_a_build_that_wastes_the_cpu_are_warned_of(monkeypatch):
     monkeypatch.setattr(remarks.host, "cpu", lambda: {"instruction_sets": ["avx2", "fma"]})
     result = open_loop(9, 0)._replace(scenario="single", usage=telemetry.Usage(np.nan, 0.2, 0.4))
