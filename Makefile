@@ -12,7 +12,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 lab: $(INSTALLED)
-	$(BIN)/jupyter lab notebooks/01_quantize.ipynb --ServerApp.root_dir=.
+	$(BIN)/jupyter lab notebooks/01_quantize.ipynb --ServerApp.root_dir=. $(LAB_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
