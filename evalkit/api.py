@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -13,15 +14,17 @@ from evalkit.errors import InputError, suggest
 from evalkit.inputs.sets import load_set
 from evalkit.models.lineup import resolve
 from evalkit.models.source import describe
-from evalkit.opening import STAGES, amend, check_folder, is_current, settle, withdraw_answer
+from evalkit.opening import STAGES, amend, check_folder, is_current, settle, take_over, withdraw_answer
 from evalkit.parameters import refuse_unknown_parameters
 from evalkit.prepare.stage import Preparation
 from evalkit.quality.stage import Scoring, apply_gates
 from evalkit.request import Request, StudyLike, make_request
 from evalkit.run import Run
 from evalkit.runtimes.identity import versions
+from evalkit.runtimes.targets import give_up
 from evalkit.speed.stage import Benchmark
 from evalkit.study import Overrides, Study, parse_overrides, stored_study
+from evalkit.trust import is_own, named_code, refuse_code, refuse_links, seal
 
 if TYPE_CHECKING:
     from evalkit.report import Report, Results
@@ -54,11 +57,14 @@ def open_stage(
     overrides: Overrides = None,
     model: str = "",
     variants: str | Sequence[Any] = "",
+    *,
+    trust: bool = False,
 ) -> Any:
     """Check the study, and return the stage, whose methods are its steps.
 
     With no `study` and no `model`, the study is the one in `run_dir`, or else the quickstart. With no
-    `run_dir`, every stage of a study meets in outputs/<study>/lab.
+    `run_dir`, every stage of a study meets in outputs/<study>/lab. What a folder from elsewhere names is
+    run only with `trust`.
     """
     if name not in STAGES:
         raise InputError(f"There is no stage '{name}'. {suggest(name, STAGES)}")
@@ -68,31 +74,51 @@ def open_stage(
         changes["model"] = str(Path(model).absolute()) if Path(model).exists() else model
     if variants:
         changes["variants"] = variants
-    run = _settled_run(name, study, run_dir, changes)
+    run = _settled_run(name, study, run_dir, changes, trust)
     resolved = stored_study(run)
-    withdraw_answer(run, keep_decision=name == "report")
+    withdraw_answer(run, resolved, keep_decision=name == "report")
     if name in ("cost", "report"):
         return _deciding_stage(name, resolved, run)
     return _measuring_stage(name, resolved, run)
 
 
-def _settled_run(stage: str, study: StudyLike, run_dir: Folder, changes: dict[str, Any]) -> Run:
+def _settled_run(stage: str, study: StudyLike, run_dir: Folder, changes: dict[str, Any], trust: bool) -> Run:
     deciding = stage in ("cost", "report")
     if run_dir and Run(run_dir).under_pipeline:
         return Run(run_dir)  # also where the study's file is edited while the run goes on
     if not study and "model" not in changes and run_dir and "study" in (run := Run(run_dir)).manifest:
+        _admit(run, trust)
         if deciding:
             if changes:
                 amend(run, changes)
             return run
-        request = Request.of_run(run).amended(changes)
+        request = _request_in(run, trust).amended(changes)
     else:
         request = make_request(study or (None if "model" in changes else "quickstart"), changes)
         run = Run(run_dir or Path("outputs", folder_name(request.study), "lab"))
+        if not (trust or deciding):
+            request.refuse_received_code()
+        _admit(run, trust)
     check_folder(run)
     if not (deciding and is_current(run, request)):
-        settle(run, request, validate(request.study, measuring=not deciding))
+        settle(run, request, validate(request.study, measuring=not deciding), measuring=not deciding)
     return run
+
+
+def _admit(run: Run, trust: bool) -> None:
+    if not trust:
+        refuse_links(run)
+    elif "study" in run.manifest:
+        seal(run)
+
+
+def _request_in(run: Run, trust: bool) -> Request:
+    """A study from elsewhere is measured only if it names no code, and without its author's notebooks."""
+    request = Request.of_run(run)
+    if trust or is_own(run):
+        return request
+    refuse_code(run, named_code(request.study))
+    return replace(request, study_file=None, folder=str(Path.cwd()))
 
 
 def folder_name(study: Study) -> str:
@@ -100,6 +126,9 @@ def folder_name(study: Study) -> str:
 
 
 def _measuring_stage(name: str, study: Study, run: Run) -> Preparation | Scoring | Benchmark:
+    received, before = not is_own(run), run.table("variants")
+    if received:
+        take_over(run)
     outdated = name != "quantize" and _is_outdated(study, run)
     if study.variants:
         machine = study.machine.name
@@ -113,10 +142,18 @@ def _measuring_stage(name: str, study: Study, run: Run) -> Preparation | Scoring
         preparation = _preparation(study, run)
         for step in (preparation.fetch, preparation.convert, preparation.build):
             step()
+    for row in before.to_dict("records") if received else ():  # building again mends no later failure
+        if row.get("failed_in") in ("quality", "speed") and row["variant"] in _built(run):
+            give_up(run, row["variant"], row["failed_in"], row["error"], row["status"])
     if name == "quality":
         return Scoring(study, run, [load_set(spec, study.seed) for spec in study.sets])
     prompts = (load_set(spec, study.seed) for spec in study.sets if spec.name == study.workload.prompts)
     return Benchmark(study, run, next(prompts, None))
+
+
+def _built(run: Run) -> set[str]:
+    table = run.table("variants")
+    return set(table.loc[table["status"] == "ok", "variant"])
 
 
 def _is_outdated(study: Study, run: Run) -> bool:

@@ -17,8 +17,10 @@ from evalkit.files import atomic, locked
 from evalkit.opening import holding
 from evalkit.run import Run
 from evalkit.study import Study
+from evalkit.trust import stray_links
 
 LATEST, INDEX, PIN = "latest", "index.html", "pinned"
+_LOCK = ".lock"
 _DATED = re.compile(r"\d{4}-\d\d-\d\dT\d{6}Z(-\d+)?")
 
 
@@ -53,7 +55,8 @@ def recording(study: Study, out: Folder | None, keep: int | None = None) -> Iter
                 run.update_manifest(dated=run.path.name)
             yield run
     finally:
-        if is_dated(run.path):
+        # A received folder may call itself dated, which must not make a history of the folder above it.
+        if is_dated(run.path) and (not out or _is_history(run.path.parent)):
             try:
                 tidy(run.path.parent, keep, spared=run.path)
             except OSError as error:  # the run's own outcome matters more
@@ -87,16 +90,23 @@ def baseline_of(study: Study, out: Folder | None) -> Iterator[Run | None]:
         yield baseline
 
 
+def _is_history(home: Path) -> bool:
+    return (home / _LOCK).is_file() and not (home / _LOCK).is_symlink()
+
+
 def _order(folder: Path) -> tuple[str, int]:
     stamp, _, number = folder.name.partition("Z-")
     return stamp.removesuffix("Z"), int(number or 1)
 
 
 def is_dated(folder: Path) -> bool:
-    """Made by evalkit under this very name, so neither a copy nor a folder that `--out` named."""
+    """Made by evalkit under this very name, so neither a copy nor a folder that `--out` named.
+
+    Locks and pins are written into these, so one with links from elsewhere does not count.
+    """
     try:
         plain = bool(_DATED.fullmatch(folder.name)) and not folder.is_symlink()
-        return plain and Run(folder).manifest.get("dated") == folder.name
+        return plain and Run(folder).manifest.get("dated") == folder.name and not stray_links(Run(folder))
     except (InputError, OSError):
         return False
 
@@ -110,7 +120,7 @@ def tidy(home: Path, keep: int | None, spared: Path | None = None) -> None:
     """Point `latest` at the newest complete run, remove what `keep` has no room for, and write the index."""
     from evalkit.trends import Listed, write_index
 
-    with locked(home / ".lock"):
+    with locked(home / _LOCK):
         states = {folder: _state(folder) for folder in dated_runs(home)}
         link = home / LATEST
         complete = [folder for folder, state in states.items() if state == "complete"]

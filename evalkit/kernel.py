@@ -43,6 +43,9 @@ def execute(
             @property
             def kernel_spec(self) -> KernelSpec:
                 command = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+                command.append(
+                    "--IPKernelApp.ignore_cwd=True"
+                )  # it may be a received folder; older IPython ignores -P
                 return KernelSpec(argv=command, language="python", display_name="Python 3")
 
             async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]

@@ -13,6 +13,8 @@ from evalkit.errors import InputError
 from evalkit.opening import check_folder, holding, withdraw_answer
 from evalkit.run import TABLES, Note, Run
 from evalkit.study import Machine, Study, build_study, stored_study
+from evalkit.trust import is_own, refuse_links, seal
+from evalkit.what_if import forget_result
 
 _PAYMENT = {"price", "catalog", "owned"}
 _PLACEMENT = {
@@ -73,8 +75,11 @@ class Part:
         return {new: listed[old].dump() for old, new in self.names.items()}
 
 
-def merge(sources: Sequence[str], out: str | os.PathLike[str]) -> Run:
-    """Write the measurements of all the sources to `out`. `pipeline.decide` then makes its report."""
+def merge(sources: Sequence[str], out: str | os.PathLike[str], *, trust: bool = False) -> Run:
+    """Write the measurements of all the sources to `out`. `pipeline.decide` then makes its report.
+
+    The merged run is this user's own if all of the sources are, or with `trust`.
+    """
     if len(sources) < 2:
         raise InputError("merge takes two or more run folders.")
     parts, run = [Part.written(source) for source in sources], Run(out)
@@ -88,6 +93,8 @@ def merge(sources: Sequence[str], out: str | os.PathLike[str]) -> Run:
             raise InputError(f"--out {run.path} holds a run, which would be lost. Give a new folder.")
         check_folder(run)
     check_parts(parts)
+    if not trust:
+        refuse_links(run)
     with holding(run):
         first, command = parts[0].manifest, shlex.join(["evalkit", "merge", *sources, "--out", "RUN"])
         run.update_manifest(
@@ -100,7 +107,10 @@ def merge(sources: Sequence[str], out: str | os.PathLike[str]) -> Run:
             merged={},
             afterwards=[*(step for part in parts for step in part.afterwards()), command],
         )
+        forget_result(run)
         join(parts, run)
+        if trust:
+            seal(run)
     return run
 
 
@@ -193,7 +203,7 @@ def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
 def join(parts: Sequence[Part], run: Run) -> None:
     """Replace the run's study and measurements with the parts'. Each row keeps its machine."""
     study = _joint_study(parts)
-    withdraw_answer(run)
+    withdraw_answer(run, study)
     for name in TABLES.keys() - {"cost"}:
         run.write_table(name, stacked([part.rows(part.run.table(name)) for part in parts]))
     for file in [*run.path.glob("records/*.parquet"), *run.path.glob("notebooks/0[123]_*.ipynb")]:
@@ -218,7 +228,9 @@ def join(parts: Sequence[Part], run: Run) -> None:
             **{key: _united([each[key] for each in listings]) for key in ("prices", "llama_bench")},
             "notes": [note for each in listings for note in each.get("notes", [])],
         }
-    run.update_manifest(study=study.dump(), notes={}, **entries)
+    run.update_manifest(study=study.dump(), notes={}, seal=None, **entries)
+    if all(is_own(part.run) for part in parts):
+        seal(run)
     for stage in ("check", "quantize", "quality", "speed"):
         run.set_notes(stage, [*_notes(parts, stage), *_remarks(parts, study, stage)])
 

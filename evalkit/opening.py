@@ -1,6 +1,7 @@
 """Putting a study into a run folder, and clearing out what no longer belongs to it."""
 
 import contextlib
+import json
 import shlex
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -17,6 +18,8 @@ from evalkit.inputs.logs import READ_OPTIONS, RequestLog, read_workload_log
 from evalkit.request import Request, as_flags
 from evalkit.run import Note, Run
 from evalkit.study import Overrides, Study, parse_overrides, stored_study
+from evalkit.trust import is_own, seal
+from evalkit.what_if import forget_result, keep_result
 
 STAGES = ("quantize", "quality", "speed", "cost", "report")
 _OWN_NAMES = ("*.csv", "manifest.json", "decision.json", "report.html", "records", "notebooks")
@@ -47,12 +50,28 @@ def check_folder(run: Run, *, on_cluster: bool = False) -> None:
         )
 
 
-def settle(run: Run, request: Request, checked: Checked) -> None:
-    """Store the study with its defaults filled in."""
+def settle(run: Run, request: Request, checked: Checked, *, measuring: bool = True) -> None:
+    """Store the study with its defaults filled in. Without `measuring`, a dated run is only decided again."""
+    if measuring or "dated" not in run.manifest:
+        forget_result(run)
+    else:
+        keep_result(run)
+    own = is_own(run) or not run.manifest.get("variants")  # another's builds stay theirs: see `take_over`
     created = run.manifest.get("created", datetime.now(UTC).isoformat(timespec="seconds"))
     _store(run, request, checked.study, checked.log, created=created, defaults=checked.defaults)
+    if own:
+        seal(run)
     run.set_notes("check", (Note(text, warning=True) for text in checked.caveats))
     _discard_stale(run, checked.study, [data.sha256 for data in checked.sets])
+
+
+def take_over(run: Run) -> None:
+    """For measuring this user's study in a folder from elsewhere, whose builds name files to load.
+
+    The variants are then built again. Results stay where the builds come out the same.
+    """
+    run.discard("quantize")
+    seal(run)
 
 
 def amend(run: Run, overrides: Overrides) -> None:
@@ -99,11 +118,16 @@ def amend(run: Run, overrides: Overrides) -> None:
             "command": run.manifest["command"],
             "afterwards": run.manifest.get("afterwards", []) + step,
         }
+    if run.decision or after != before:
+        keep_result(run)
+    own = is_own(run)
     _store(run, request, after, log, **entries)
+    if own:
+        seal(run)
 
 
 def _store(run: Run, request: Request, study: Study, log: RequestLog | None, **entries: Any) -> None:
-    withdraw_answer(run)
+    withdraw_answer(run, study)
     run.update_manifest(
         request=request.dump(), study=study.dump(), **{"command": request.command(run)} | entries
     )
@@ -127,12 +151,25 @@ def is_current(run: Run, request: Request) -> bool:
     return not (log and Path(log).is_file()) or file_sha256(Path(log)) == manifest["traffic"]["sha256"]
 
 
-def withdraw_answer(run: Run, *, keep_decision: bool = False) -> None:
+def withdraw_answer(run: Run, study: Study, *, keep_decision: bool = False) -> None:
     """So that an old answer cannot pass for the new one, should the run break off."""
+    previous, notebook = run.path / "report.previous.html", run.path / "notebooks" / "05_report.ipynb"
     if run.report.exists():
-        run.report.replace(run.path / "report.previous.html")
+        run.report.replace(previous)
+    if not study.report.texts:  # an earlier report may hold them, and so may the notebook that made it
+        previous.unlink(missing_ok=True)
+        if _is_output(notebook):
+            notebook.unlink()
     for name in () if keep_decision else ("decision.json", "cost.csv"):
         (run.path / name).unlink(missing_ok=True)
+
+
+def _is_output(notebook: Path) -> bool:
+    """Whether papermill wrote it, so that it is not the user's own source."""
+    try:
+        return bool(json.loads(notebook.read_bytes())["metadata"]["papermill"]["output_path"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def _discard_stale(run: Run, study: Study, data_hashes: list[str]) -> None:

@@ -11,11 +11,12 @@ from evalkit.compare import check_against, forget_comparison
 from evalkit.display import Display
 from evalkit.errors import InputError, suggest
 from evalkit.files import bundled
-from evalkit.opening import STAGES, amend, check_folder, settle
+from evalkit.opening import STAGES, amend, check_folder, settle, take_over
 from evalkit.progress import FILE_VARIABLE
-from evalkit.request import StudyLike, make_request
+from evalkit.request import StudyLike, make_request, own_notebooks
 from evalkit.run import SETTLED_VARIABLE, Run
 from evalkit.study import Overrides, stored_study
+from evalkit.trust import CURE, is_own, refuse_links, seal
 
 if TYPE_CHECKING:
     from evalkit.report import Results
@@ -30,15 +31,21 @@ def run_study(
     only: Sequence[str] | str = STAGES,
     overrides: Overrides = None,
     ray: str | None = None,
+    trust: bool = False,
 ) -> "Results":
     """Run the stages named in `only`. The same `out` resumes; without one, the run gets a dated folder.
 
     A variant that fails does not raise: see `status` in the table `variants`. Nor does a regression
     against the study's `baseline`: see comparison.json. With `ray`, an address, that cluster measures.
+    `trust` vouches for `out`, and for a run folder that holds the study file.
     """
     stages, request = _stages(only), make_request(study, overrides)
     if out:
         check_folder(Run(out), on_cluster=bool(ray))
+    if not trust:
+        request.refuse_received_code()
+        if out:
+            refuse_links(Run(out))
     if ray:
         cluster.check_address(ray)
     measuring = not set(stages) <= set(DECIDING)
@@ -50,8 +57,15 @@ def run_study(
         history.baseline_of(checked.study, out) as baseline,
         history.recording(checked.study, out, checked.study.keep) as run,
     ):
+        nodes = list(map(Run, run.work.glob("nodes/*")))  # a cluster keeps a run for each kind of node
+        for each in (run, *nodes) if trust else ():
+            seal(each)
+        for each in nodes if measuring else ():
+            if not is_own(each):
+                take_over(each)
+        settle(run, request, checked, measuring=measuring)
         forget_comparison(run)
-        settle(run, request, checked)
+        notebooks = own_notebooks(request.folder)
         parameters = {"study": request.study_file or "", "overrides": request.overrides}
         with Display(run.work / "progress.jsonl") as display:
             for warning in checked.warnings:
@@ -67,7 +81,7 @@ def run_study(
                     cluster.measure(ray, run, request, checked, due, display)
                 for stage in due:
                     if not ray or stage in DECIDING:
-                        _execute(stage, run, parameters, display)
+                        _execute(stage, run, notebooks, parameters, display)
 
             def repeat(names: set[str]) -> None:
                 display.say("This may be a regression. Measuring again, to rule out noise.")
@@ -80,15 +94,29 @@ def run_study(
     return open_run(run.path)
 
 
-def decide(run_dir: Folder, overrides: Overrides = None) -> "Results":
-    """Redo gates, cost and report from the run folder alone."""
-    run = Run(run_dir)
-    with history.recording(stored_study(run), run_dir) as run:
+def decide(run_dir: Folder, overrides: Overrides = None, *, trust: bool = False) -> "Results":
+    """Redo gates, cost and report from the run folder alone.
+
+    The notebooks beside its study are used only if this user made the run, or with `trust`.
+    """
+    study = stored_study(Run(run_dir))
+    if not trust:
+        refuse_links(Run(run_dir))
+    with history.recording(study, run_dir) as run:
+        if trust:
+            seal(run)
         amend(run, overrides)
         forget_comparison(run)
         with Display(run.work / "progress.jsonl") as display:
+            notebooks = own_notebooks(run.manifest["request"]["folder"])
+            if notebooks and not (trust or is_own(run)):
+                display.say(
+                    f"This is not known as a run that you made here, so the notebooks in {notebooks} are not "
+                    f"used. {CURE}"
+                )
+                notebooks = None
             for stage in DECIDING:
-                _execute(stage, run, {}, display)
+                _execute(stage, run, notebooks, {}, display)
     return open_run(run.path)
 
 
@@ -100,15 +128,15 @@ def _stages(only: Sequence[str] | str) -> list[str]:
     return [stage for stage in STAGES if stage in names]
 
 
-def _execute(stage: str, run: Run, parameters: dict[str, Any], display: Display) -> None:
+def _execute(
+    stage: str, run: Run, notebooks: Path | None, parameters: dict[str, Any], display: Display
+) -> None:
     number = STAGES.index(stage) + 1
     name = f"{number:02d}_{stage}.ipynb"
-    own = Path(run.manifest["request"]["folder"], "notebooks", name)  # as `evalkit init` leaves them
-    is_a_run = (own.parents[1] / "manifest.json").exists()
     display.say(f"[{number}/{len(STAGES)}] {stage}")
     executed = run.path / "notebooks" / name
     kernel.execute(
-        own if own.is_file() and not is_a_run else bundled("notebooks") / name,
+        notebooks / name if notebooks and (notebooks / name).is_file() else bundled("notebooks") / name,
         executed,
         {**parameters, "run_dir": str(run.path)},
         {SETTLED_VARIABLE: str(run.path), FILE_VARIABLE: str(display.events)},

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from evalkit.errors import InputError
 from evalkit.files import bundled
 from evalkit.run import Run
 from evalkit.study import Overrides, Study, build_study, load_study, parse_overrides
+from evalkit.trust import enclosing_run, named_code, refuse_code
 
 StudyLike = Study | str | os.PathLike[str]
 
@@ -37,6 +39,16 @@ class Request:
         study = build_study(self.study.dump(), changes, where="--set")
         return replace(self, study=study, overrides=earlier | changes)
 
+    def refuse_received_code(self) -> None:
+        """A study file inside a run folder, such as its resolved.yaml, is a part of that folder."""
+        if self.study_file and (run := enclosing_run(Path(self.study_file))):
+            refuse_code(run, self._code())
+
+    def _code(self) -> Iterator[str]:
+        if folder := own_notebooks(self.folder):
+            yield f"the notebooks in {folder}"
+        yield from named_code(self.study)
+
     def command(self, run: Run) -> str:
         """It repeats the study. The run's own copy serves where no file and overrides would give the same."""
         ray = ["--ray", address] if (address := run.manifest.get("cluster")) else []
@@ -49,6 +61,13 @@ class Request:
             return self.study_file is not None and load_study(self.study_file, self.overrides) == self.study
         except InputError:
             return False
+
+
+def own_notebooks(folder: str) -> Path | None:
+    """Those beside a study, as `evalkit init` leaves them. In a run folder they are only what was executed."""
+    notebooks = Path(folder, "notebooks")
+    is_a_run = os.path.exists(Path(folder, "manifest.json"))  # noqa: PTH110 (Path raises where it may not look)
+    return notebooks if os.path.isdir(notebooks) and not is_a_run else None  # noqa: PTH112
 
 
 def as_flags(overrides: dict[str, Any]) -> list[str]:

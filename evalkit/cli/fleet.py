@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from evalkit.cli.studies import show_answer
+from evalkit.cli.studies import Trust, show_answer
 
 
 def merge(
@@ -15,12 +15,13 @@ def merge(
         list[str], typer.Argument(metavar="RUN...", help="Run folders. NAME=RUN renames that run's machine.")
     ],
     out: Annotated[Path, typer.Option(help="The folder for the merged run.")],
+    trust: Trust = False,
 ) -> None:
     """Make one report from runs of a study on several machines."""
     from evalkit import merge as merging
     from evalkit import pipeline
 
-    results = pipeline.decide(merging.merge(runs, out).path)
+    results = pipeline.decide(merging.merge(runs, out, trust=trust).path)
     for name, key in merging.unpriced(results).items():
         cure = shlex.join(["evalkit", "decide", str(out), "--set", f"{key}=PRICE"])
         typer.echo(f"Warning: {name} has no price. Give it one: {cure}", err=True)
@@ -37,9 +38,10 @@ def serve(
     ] = None,
     host: Annotated[str, typer.Option(help="Any but loopback needs a key in EVALKIT_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    trust: Trust = False,
 ) -> None:
     """Serve a run's recommended variant over HTTP, with the settings that were measured."""
     from evalkit import serve as serving
     from evalkit.run import Run
 
-    serving.serve(Run(run_dir), variants or [], host, port, partial(typer.echo, err=True))
+    serving.serve(Run(run_dir), variants or [], host, port, partial(typer.echo, err=True), trust=trust)

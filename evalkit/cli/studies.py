@@ -14,6 +14,9 @@ StudyFile = Annotated[str, typer.Argument(help="A study file, or a ready study's
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key; it may be dotted.")
 ]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Let a run folder that you did not make run the code that it names.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -28,6 +31,7 @@ def run(
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster: HOST:PORT, or auto.")
     ] = None,
+    trust: Trust = False,
 ) -> None:
     """Run a study's notebooks, and write its report."""
     from evalkit.cli.upkeep import REGRESSION, show_comparison
@@ -36,7 +40,9 @@ def run(
     from evalkit.study import parse_overrides
 
     named = {"baseline": str(baseline.expanduser().absolute())} if baseline else {}
-    results = run_study(study, out, only=only, overrides=parse_overrides(settings) | named, ray=ray)
+    results = run_study(
+        study, out, only=only, overrides=parse_overrides(settings) | named, ray=ray, trust=trust
+    )
     if comparison := stored_comparison(results):
         show_comparison(comparison)
     show_answer(results)
@@ -46,11 +52,13 @@ def run(
         raise typer.Exit(REGRESSION)
 
 
-def decide(run_dir: Annotated[Path, typer.Argument(metavar="RUN")], settings: Settings = None) -> None:
+def decide(
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN")], settings: Settings = None, trust: Trust = False
+) -> None:
     """Redo gates, cost and report in a run folder. No model is loaded."""
     from evalkit import pipeline
 
-    show_answer(pipeline.decide(run_dir, settings))
+    show_answer(pipeline.decide(run_dir, settings, trust=trust))
 
 
 def show_answer(results: "Run") -> None:
@@ -69,14 +77,17 @@ def show_answer(results: "Run") -> None:
     typer.echo(f"Report: {results.report}" if results.report.exists() else f"Run folder: {results.path}")
 
 
-def check(study: StudyFile, settings: Settings = None, as_json: AsJson = False) -> None:
+def check(study: StudyFile, settings: Settings = None, as_json: AsJson = False, trust: Trust = False) -> None:
     """Validate a study without loading weights, and show its plan."""
     from evalkit.check import validate
     from evalkit.check.plan import describe
     from evalkit.cli.views import show_plan
     from evalkit.request import make_request
 
-    plan = describe(validate(make_request(study, settings).study))
+    request = make_request(study, settings)
+    if not trust:  # checking tries each `evaluate` module, and loads tokenizers
+        request.refuse_received_code()
+    plan = describe(validate(request.study))
     if as_json:
         typer.echo(json.dumps(plan, indent=2))
     else:

@@ -26,7 +26,7 @@ _FLAGS = {"truncated": "inputs were truncated", "cut_off": "outputs were cut off
 
 class SetSummary(NamedTuple):
     table: pd.DataFrame  # COLUMNS, a row per variant and metric
-    items: pd.DataFrame  # ITEM_COLUMNS, then raw results and scores; a row per variant and item
+    items: pd.DataFrame  # ITEM_COLUMNS, then raw results, scores and `group`; a row per variant and item
     notes: list[str]  # on the results; those on the file are the set's own
 
 
@@ -53,7 +53,7 @@ def summarize(
             {"variant": variant, "set": data.spec.name, **_row(metric, len(own.items), result, before)}
             for metric in result.measures
         ]
-        frames.append(_items(variant, own, result, before))
+        frames.append(_items(variant, own, result, before).assign(group=_groups(data, own)))
         flagged = {text: int(own.items[flag].sum()) for flag, text in _FLAGS.items() if flag in own.items}
         found = [f"{count} of {len(own.items)} {text}." for text, count in flagged.items() if count]
         found += result.notes if variant in assessed else ["its results are not finite, and were not used."]
@@ -127,6 +127,11 @@ def _row(metric: str, count: int, own: Assessment, reference: Assessment | None)
         "unseen": float(measure.unseen),
         "note": note,
     }
+
+
+def _groups(data: ReferenceSet, own: Scored) -> list[str]:
+    """Kept so that two runs can be compared by the same intervals. Each window is a group of its own."""
+    return own.items["item"].tolist() if _family(own) == "nll" else [item.group for item in data.items]
 
 
 def _items(variant: str, own: Scored, result: Assessment, reference: Assessment | None) -> pd.DataFrame:

@@ -16,7 +16,15 @@ KEY_VARIABLE = "EVALKIT_API_KEY"
 _GRACE_S = 10  # for running requests, once the server is told to stop
 
 
-def serve(run: Run, variants: Sequence[str], host: str, port: int, say: Callable[[str], object]) -> None:
+def serve(
+    run: Run,
+    variants: Sequence[str],
+    host: str,
+    port: int,
+    say: Callable[[str], object],
+    *,
+    trust: bool = False,
+) -> None:
     """Blocks until a signal ends it. Without `variants`, it serves the recommended one."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise InputError("serve needs fastapi and uvicorn. Install evalkit with its 'serve' extra.")
@@ -25,7 +33,7 @@ def serve(run: Run, variants: Sequence[str], host: str, port: int, say: Callable
     from evalkit.serve.app import make_app
 
     key = _read_key(host)
-    chosen = fitting(choose(run, variants, say), say)
+    chosen = fitting(choose(run, variants, say, trust=trust), say)
     with _listening(host, port) as listener, contextlib.ExitStack() as stack:
 
         def stop() -> None:

@@ -1,7 +1,7 @@
 """Which variants of a run to serve, with which file and settings, and whether they fit."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,13 @@ from evalkit.run import Run
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.study import Study, build_study, stored_study
+from evalkit.trust import named_code, pickled, refuse_code
 from evalkit.units import show_bytes
 
 SPARE_BYTES = 10**9
 
 Say = Callable[[str], object]
+Vet = Callable[[Iterable[str]], None]  # is told what code the next step would run, and may refuse
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,21 @@ class Chosen:
         return f"{self.name} as measured on {self.machine}: {self.build.device}, {settings}"
 
 
-def choose(run: Run, names: Sequence[str], say: Say) -> list[Chosen]:
+def choose(run: Run, names: Sequence[str], say: Say, *, trust: bool = False) -> list[Chosen]:
     """A name is a variant's, or `variant@machine` where several machines measured it."""
     study, chosen = stored_study(run), {}
     winner = run.table("cost").query(
         "candidate == @name", local_dict={"name": run.decision.get("recommended")}
     )
+
+    def vet(code: Iterable[str]) -> None:
+        if not trust:
+            refuse_code(run, code)
+
     for name in names or [_recommended(run, study, winner)]:
         row = _engine_row(run, study, name, set(winner["machine"]))
         if row["variant"] not in chosen:
-            chosen[row["variant"]] = _as_measured(run, study, row, say)
+            chosen[row["variant"]] = _as_measured(run, study, row, say, vet)
     return list(chosen.values())
 
 
@@ -92,10 +99,12 @@ def _engine_row(run: Run, study: Study, name: str, recommended_on: set[str]) -> 
     )
 
 
-def _as_measured(run: Run, study: Study, row: dict[str, Any], say: Say) -> Chosen:
+def _as_measured(run: Run, study: Study, row: dict[str, Any], say: Say, vet: Vet) -> Chosen:
     name, machine, manifest = row["variant"], row["machine"], run.manifest
     entry = manifest.get("merged", {}).get(machine, manifest)["variants"][name]
     build = Build.restore(entry["build"])
+    if build.trust_remote_code or study.trust_remote_code:
+        vet(["a model's own code (trust_remote_code)"])
     if differences := _differences(run, machine):
         say(f"Warning: {name} was measured on other hardware ({'; '.join(differences)}), so it will differ.")
     speed = run.table("speed")
@@ -110,24 +119,26 @@ def _as_measured(run: Run, study: Study, row: dict[str, Any], say: Say) -> Chose
     return Chosen(
         name,
         machine,
-        replace(build, path=_same_weights(study, name, build, entry["sha256"])),
+        replace(build, path=_same_weights(study, name, build, entry["sha256"], vet)),
         EngineSettings(int(row["slots"]), int(row["context"]), int(row["step_tokens"]), row["batch_wait_s"]),
         (int(row["prefill_threads"]), int(row["threads"])),
         needs_bytes,
     )
 
 
-def _same_weights(study: Study, name: str, build: Build, sha256: str) -> str:
+def _same_weights(study: Study, name: str, build: Build, sha256: str, vet: Vet) -> str:
     """Where the measured weights are on this machine. They are built again if need be."""
+    path, found = Path(build.path), None
     with contextlib.suppress(InputError, OSError):
-        path = Path(build.path)
-        if sha256 == (
-            describe(build.path, study.trust_remote_code).sha256() if path.is_dir() else gguf_sha256(path)
-        ):
-            return build.path
+        found = describe(build.path, study.trust_remote_code).sha256() if path.is_dir() else gguf_sha256(path)
+    if found and found == sha256:
+        vet(pickled([build.path] if path.is_dir() else []))
+        return build.path
     alone = {"variants": [study.variant(name).dump() | {"device": build.device}], "reference": name}
     try:
-        entry = build_variant(build_study(study.dump() | alone), name)
+        rebuilt = build_study(study.dump() | alone | {"sets": [], "gates": [], "workload": {}})
+        vet(named_code(rebuilt))
+        entry = build_variant(rebuilt, name)
     except InputError as error:
         raise InputError(f"The weights of '{name}' are not on this machine. {error}") from None
     if entry["sha256"] != sha256:
