@@ -17,6 +17,8 @@ from evalkit.errors import InputError, suggest
 from evalkit.files import file_sha256
 from evalkit.inputs.cells import as_texts
 from evalkit.inputs.grids import split_lines
+from evalkit.inputs.period import show_span
+from evalkit.inputs.strays import breaks, moment, without_strays
 from evalkit.inputs.table import Table, is_packed_table, parse_table
 from evalkit.inputs.times import parse_times, unit_in_name
 from evalkit.inputs.traffic import PEAK_WINDOW_S, TrafficSummary, summarize
@@ -171,12 +173,31 @@ def _time_notes(time_s: np.ndarray) -> list[str]:
         notes.append(f"The log covers only {time_s[-1]:.3g} s, so its peak is taken to be its mean rate.")
     if (gaps_s == 0).any() and len(time_s) > 10 and not (time_s % 60).any():
         notes.append("Times are whole minutes, so each minute's requests seem to come at once.")
-    if len(time_s) > 10 and gaps_s.max() > max(3600, time_s[-1] / 2):
+    if len(time_s) > 10 and gaps_s.max() > max(600, time_s[-1] / 4, 20 * np.median(gaps_s)):
         notes.append(
-            f"One gap of {gaps_s.max() / 3600:,.1f} hours is most of the log, and lowers its mean rate. "
-            "Check for a stray date."
+            f"One gap of {show_span(gaps_s.max())} is {gaps_s.max() / time_s[-1]:.0%} of the log, and counts "
+            "as idle time. If nothing was logged then, or a date is wrong, give one unbroken stretch."
         )
     return notes
+
+
+def _check_times(file: Path, time_s: np.ndarray, start: datetime | None) -> None:
+    if not (span_s := time_s[-1]):
+        raise InputError(f"{file}: a rate needs at least two requests at different times. Give a longer log.")
+    if span_s > MAX_YEARS * 365 * 86_400:
+        raise InputError(f"{file}: covers over {MAX_YEARS} years. Check its times, and their unit.")
+    if len(time_s) / span_s > MAX_RATE_RPS:
+        raise InputError(
+            f"{file}: has over {MAX_RATE_RPS:,.0f} requests a second. Check the unit of its times."
+        )
+    if len(firsts := breaks(time_s)):
+        row = firsts[np.argmax(time_s[firsts] - time_s[firsts - 1])]
+        raise InputError(
+            f"{file}: has no request for {show_span(time_s[row] - time_s[row - 1])}, from "
+            f"{moment(start, time_s[row - 1])} to {moment(start, time_s[row])}, with {row:,} before and "
+            f"{len(time_s) - row:,} after. That may be idle time, time that was not logged or wrong dates. "
+            "Correct the dates, or keep one unbroken stretch. If it was idle, give 'rate' or 'bulk' instead."
+        )
 
 
 def read_log(
@@ -197,22 +218,20 @@ def read_log(
     if table.column("hash_ids") and not (time_unit or unit_in_name(found["time"])):
         time_unit = "ms"
         table.notes.append("The log has the layout of the Mooncake traces, so its times were read as ms.")
-    elapsed_s, start = parse_times(table, found["time"], date_order, time_unit)
+    elapsed_s, start, zone_of = parse_times(table, found["time"], date_order, time_unit)
     if len(untimed := np.flatnonzero(np.isnan(elapsed_s))):
         table.notes.append(table.dropped(untimed, "with no time of a request"))
     order = np.argsort(elapsed_s, kind="stable")[: len(elapsed_s) - len(untimed)]
-    time_s = elapsed_s[order].round(6)
-    if not (span_s := np.nanmax(elapsed_s)):
-        raise InputError(f"{file}: a rate needs at least two requests at different times. Give a longer log.")
-    if span_s > MAX_YEARS * 365 * 86_400:
-        raise InputError(f"{file}: covers over {MAX_YEARS} years. Check its times, and their unit.")
-    if len(time_s) / span_s > MAX_RATE_RPS:
-        raise InputError(
-            f"{file}: has over {MAX_RATE_RPS:,.0f} requests a second. Check the unit of its times."
-        )
-    tokens = {ours: _tokens(table, found.get(ours))[order] for ours in ("input_tokens", "output_tokens")}
-    requests = pd.DataFrame({"time_s": time_s, **tokens})
-    notes = [*table.notes, *_time_notes(time_s), *_token_notes(table, found, requests)]
+    timed = pd.DataFrame({"time_s": elapsed_s[order], "row": order})
+    requests, start, strays = without_strays(timed, start)
+    rows, time_s = requests.pop("row").to_numpy(), requests["time_s"].to_numpy()
+    if strays and start and zone_of and (zone := zone_of(rows[0])):
+        start = start.astimezone(zone)  # a stray's clock need not be the log's
+    _check_times(file, time_s, start)
+    requests["time_s"] = time_s = time_s.round(6)
+    for ours in ("input_tokens", "output_tokens"):
+        requests[ours] = _tokens(table, found.get(ours))[rows]
+    notes = [*table.notes, *strays, *_time_notes(time_s), *_token_notes(table, found, requests)]
     return RequestLog(requests, start, notes, file_sha256(file))
 
 

@@ -1,7 +1,8 @@
 """A column of times, in any of the ways that logs write them."""
 
 import re
-from datetime import UTC, date, datetime, timedelta, timezone
+from collections.abc import Callable
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ _EXAMPLE = "Write times like 2024-03-31T14:05:09Z"
 class Times(NamedTuple):
     elapsed_s: np.ndarray  # since the earliest; NaN where the cell is empty
     start: datetime | None  # the earliest, on the log's own clock
+    zone_of: Callable[[int], tzinfo | None] | None = None  # a row's, where the rows each state one
 
 
 def unit_in_name(column: str) -> str | None:
@@ -86,7 +88,7 @@ def _from_iso(texts: pd.Series) -> Times | None:
     except pa.ArrowInvalid:
         return None
     start = pd.Timestamp(texts.iloc[instants.argmin()]).to_pydatetime(warn=False)
-    return Times(_from_instants(instants).elapsed_s, start)
+    return Times(_from_instants(instants).elapsed_s, start, lambda row: pd.Timestamp(texts.iloc[row]).tzinfo)
 
 
 def _from_numbers(table: Table, column: str, time_unit: str | None) -> Times:
@@ -213,6 +215,10 @@ def _from_parts(table: Table, column: str, texts: pd.Series, date_order: str | N
     wall_s = (days - days.min()) * 86_400 + hour * 3600 + minute * 60 + second
     instants_s = wall_s if offsets_s is None else wall_s - offsets_s
     first = instants_s.argmin()
-    zone = None if offsets_s is None else timezone(timedelta(seconds=int(offsets_s[first])))
-    start = datetime(1970, 1, 1, tzinfo=zone) + timedelta(int(days.min()), float(wall_s[first]))
-    return Times(np.where(codes < 0, np.nan, (instants_s - instants_s[first])[codes]), start)
+
+    def zone(at: int) -> tzinfo | None:
+        return None if offsets_s is None else timezone(timedelta(seconds=int(offsets_s[at])))
+
+    start = datetime(1970, 1, 1, tzinfo=zone(first)) + timedelta(int(days.min()), float(wall_s[first]))
+    elapsed_s = np.where(codes < 0, np.nan, (instants_s - instants_s[first])[codes])
+    return Times(elapsed_s, start, lambda row: zone(codes[row]))

@@ -7,6 +7,11 @@ import numpy as np
 import pandas as pd
 
 from evalkit.errors import InputError
+from evalkit.inputs.period import Period, period_of, show_span
+from evalkit.inputs.strays import breaks, without_strays
+from evalkit.units import MONTH_S
+
+__all__ = ["PEAK_WINDOW_S", "TrafficSummary", "summarize", "without_strays"]
 
 PEAK_WINDOW_S = 60
 
@@ -36,6 +41,9 @@ class TrafficSummary:
     output_tokens_max: float | None
     start: str | None  # ISO 8601
     hourly_rps: list[float | None]  # 24 hours of the day; counted from the first request if `start` is None
+    requests_per_month: float  # of 730 hours
+    period_s: float  # the calendar time that the requests stand for, with its idle nights and weekends
+    assumed: str  # how the log was made into a month
 
 
 def _lengths(tokens: pd.Series) -> dict[str, float | None]:
@@ -61,6 +69,19 @@ def _hourly_rps(time_s: np.ndarray, start: datetime | None) -> list[float | None
     ]
 
 
+def _period(time_s: np.ndarray, start: datetime | None) -> Period:
+    """`read_log` refuses stretches that lie far apart, but a run folder may hold them."""
+    if not len(firsts := breaks(time_s)):
+        return period_of(time_s, start)
+    seconds = sum(period_of(stretch, start).seconds for stretch in np.split(time_s, firsts))
+    between = show_span(float((time_s[firsts] - time_s[firsts - 1]).sum()))
+    return Period(
+        seconds,
+        f"The log is {len(firsts) + 1:,} stretches with {between} between them. That time is taken as not "
+        "logged, and the stretches as repeating all month.",
+    )
+
+
 def summarize(requests: pd.DataFrame, start: datetime | None) -> TrafficSummary:
     """`requests` is sorted by time, as `read_log` gives it."""
     time_s = requests["time_s"].to_numpy(dtype=float)
@@ -73,6 +94,7 @@ def summarize(requests: pd.DataFrame, start: datetime | None) -> TrafficSummary:
     within = np.searchsorted(time_s, time_s + (PEAK_WINDOW_S - 5e-7)) - np.arange(len(time_s))
     peak_rps = float(within.max()) / min(duration_s, PEAK_WINDOW_S)
     gaps_s = np.diff(time_s)
+    period = _period(time_s, start)
     return TrafficSummary(
         requests=len(time_s),
         duration_s=duration_s,
@@ -83,6 +105,9 @@ def summarize(requests: pd.DataFrame, start: datetime | None) -> TrafficSummary:
         burstiness=float(gaps_s.std() / gaps_s.mean()) if len(gaps_s) > 1 else None,
         start=start.isoformat() if start else None,
         hourly_rps=_hourly_rps(time_s, start),
+        requests_per_month=len(time_s) / period.seconds * MONTH_S,
+        period_s=period.seconds,
+        assumed=period.assumed,
         **_lengths(requests["input_tokens"]),
         **_lengths(requests["output_tokens"]),
     )

@@ -136,13 +136,6 @@ def test_an_access_log_counts_lines_that_are_no_request_or_no_post(save):
     assert "Dropped 1 row with no time of a request (line 1)." in log.notes
 
 
-def test_a_stray_date_is_pointed_out(save):
-    log = read_log(
-        save(times("1970-01-01 00:00:00", *(START.replace(tzinfo=None, second=s) for s in range(20))))
-    )
-    assert any("stray date" in note for note in log.notes)
-
-
 def test_times_that_may_be_cut_short_or_be_latencies_are_pointed_out(save):
     cut = read_log(save(times("2024-03-01 10:00", "2024-03-01 10:05", "2024-03-01")))
     assert cut.notes[0] == "Dates with no time of day, taken as midnight: 1, the first on line 4."
