@@ -38,7 +38,7 @@ def test_comparing_scores_first_and_a_reference_that_overflows_does_not_pass(tmp
         study = build_study({"variants": [{"name": "api", "endpoint": mock.url}], "sets": [DOCS]})
         stage = evalkit.open_stage("quality", study, tmp_path)
         assert "perplexity" in set(stage.compare()["metric"])
-    assert set(stage.judge()["verdict"]) == {"inconclusive"}
+    assert set(stage.judge()["verdict"]) == {"fail"}
     assert "not finite" in figure(Run(tmp_path).table("variants"), "error")
 
 

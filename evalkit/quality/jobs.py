@@ -13,7 +13,7 @@ from evalkit.files import digest
 from evalkit.inputs.items import ReferenceSet
 from evalkit.inputs.labels import match_labels
 from evalkit.quality.scored import Scored
-from evalkit.quality.texts import Windows, character_spans
+from evalkit.quality.texts import Windows, character_spans, span_count
 from evalkit.runtimes.protocols import Prompt
 
 Rows = list[dict[str, Any]]
@@ -43,7 +43,7 @@ def window_recipe(windows: Windows, states: Path | None, is_reference: bool) -> 
     def assemble(rows: Rows) -> Scored:
         frame = pd.DataFrame(rows).assign(bytes=windows.bytes[windows.numbers])
         frame.insert(0, "item", [str(number) for number in windows.numbers])
-        return Scored(frame, tokenizer=digest(tokens))
+        return Scored(frame, tokenizer=digest(tokens), windows=len(windows.tokens))
 
     return Recipe([Job("windows", [(window, digest(window)) for window in tokens], 1, options)], assemble)
 
@@ -54,7 +54,7 @@ def span_recipe(data: ReferenceSet, seed: int) -> Recipe:
     def assemble(rows: Rows) -> Scored:
         frame = pd.DataFrame(rows).assign(bytes=[len(text.encode()) for _, text in spans.values()])
         frame.insert(0, "item", [f"span {number}" for number in spans])
-        return Scored(frame, tokenizer=digest("spans", frame["tokens"].tolist()))
+        return Scored(frame, tokenizer=digest("spans", frame["tokens"].tolist()), windows=span_count(data))
 
     return Recipe([Job("spans", list(spans.values()), 1)], assemble)
 

@@ -10,6 +10,8 @@ import pandas as pd
 from evalkit.stats import UNKNOWN, Interval, Jackknife, bounded_mean, unseen_share
 
 NO_REFERENCE = "The reference has no usable result on this set."
+NOT_FINITE = "It gave numbers that are not finite, as a precision does when it overflows."
+UNDEFINED = "It is not defined on these results, such as where all scores are equal."
 NEEDS_LABELS = "Different models can be compared only on a set with labels."
 
 

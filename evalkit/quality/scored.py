@@ -28,3 +28,4 @@ class Scored:
     tokenizer: str = ""  # a hash of a text set's token ids: windows pair up only where it is equal
     model: str = ""  # the original model: vectors are comparable only where it is equal
     notes: list[str] = field(default_factory=list)
+    windows: int = 0  # of the whole text, before `limit`, where the items are windows

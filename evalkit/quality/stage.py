@@ -12,7 +12,7 @@ from evalkit.files import cache_dir, digest
 from evalkit.inputs.items import ReferenceSet
 from evalkit.progress import Report, progress
 from evalkit.quality import jobs
-from evalkit.quality.gates import judge
+from evalkit.quality.gates import verdicts_of
 from evalkit.quality.jobs import Job, Recipe
 from evalkit.quality.scored import Scored
 from evalkit.quality.states import ReferenceStates
@@ -36,10 +36,8 @@ Pending = tuple[str, Store, list[str], Batch]  # a batch, after its set, its sto
 
 
 def apply_gates(study: Study, run: Run) -> pd.DataFrame:
-    """Write gates.csv from quality.csv. It needs no model and no set."""
-    run.write_table(
-        "gates", judge(run.table("quality"), study.gates, run.table("variants"), study.reference or "")
-    )
+    """Write gates.csv. It needs no model and no set."""
+    run.write_table("gates", verdicts_of(study, run))
     return run.table("gates")
 
 

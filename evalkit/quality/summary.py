@@ -1,5 +1,6 @@
 """From every variant's raw results on one set to its metrics, their intervals, and each item's result."""
 
+from dataclasses import replace
 from math import isnan, nan
 from typing import Any, NamedTuple
 
@@ -10,17 +11,24 @@ from evalkit.errors import StageError
 from evalkit.inputs.items import ReferenceSet
 from evalkit.quality.decisions import assess_choices, assess_classes
 from evalkit.quality.embeddings import assess_pairs, assess_retrieval, assess_texts
-from evalkit.quality.measures import NO_REFERENCE, Assessment, Likeness, Unavailable
+from evalkit.quality.measures import NO_REFERENCE, NOT_FINITE, UNDEFINED, Assessment, Likeness, Unavailable
 from evalkit.quality.outputs import assess_outputs
 from evalkit.quality.scored import Scored
+from evalkit.quality.trivial import trivial_figures
 from evalkit.quality.windows import assess_windows
 from evalkit.run import TABLES
 from evalkit.stats import UNKNOWN, Interval
 from evalkit.study.sets import METRICS
 
-COLUMNS = [*(name for name in TABLES["quality"].split() if name != "machine"), "unseen", "note"]
+COLUMNS = [
+    *(name for name in TABLES["quality"].split() if name != "machine"),
+    "unseen",
+    "note",
+    "total",
+    "trivial",
+    "flaw",
+]
 ITEM_COLUMNS = ["variant", "item", "prompt", "answer", "reference_answer", "expected", "change"]
-NOT_FINITE = "It gave numbers that are not finite, as a precision does when it overflows."
 _FLAGS = {"truncated": "inputs were truncated", "cut_off": "outputs were cut off at max_tokens"}
 
 
@@ -34,6 +42,12 @@ def summarize(
     data: ReferenceSet, metrics: list[str], scored: dict[str, Scored], reference: str
 ) -> SetSummary:
     """`metrics` are those of a `generate` set. `scored` may lack the reference; then nothing has a delta."""
+    if reference in scored and not _is_finite(scored[reference]):
+        # A divergence from it is not finite either, through no fault of the variant's.
+        scored = {
+            variant: replace(own, items=own.items.drop(columns="kl", errors="ignore"))
+            for variant, own in scored.items()
+        } | {reference: scored[reference]}
     usable = {variant: own for variant, own in scored.items() if _is_finite(own)}
     base = usable.get(reference)
     assessed = {}
@@ -49,17 +63,19 @@ def summarize(
     for variant, own in scored.items():
         result = assessed.get(variant, failure)
         before = assessed[reference] if base and _family(base) == _family(own) else None
-        rows += [
-            {"variant": variant, "set": data.spec.name, **_row(metric, len(own.items), result, before)}
-            for metric in result.measures
-        ]
+        place = {"variant": variant, "set": data.spec.name, "total": own.windows or data.total}
+        rows += [place | _row(metric, len(own.items), result, before) for metric in result.measures]
         frames.append(_items(variant, own, result, before).assign(group=_groups(data, own)))
         flagged = {text: int(own.items[flag].sum()) for flag, text in _FLAGS.items() if flag in own.items}
         found = [f"{count} of {len(own.items)} {text}." for text, count in flagged.items() if count]
         found += result.notes if variant in assessed else ["its results are not finite, and were not used."]
         notes += [f"{data.spec.name}, {variant}: {note}" for note in found]
     items = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=ITEM_COLUMNS)
-    return SetSummary(pd.DataFrame(rows, columns=COLUMNS), items, notes)
+    table = pd.DataFrame(rows, columns=COLUMNS).astype({"flaw": object})
+    if base:
+        figures, records = (frame[frame["variant"] == reference] for frame in (table, items))
+        table.update(trivial_figures(figures, records, data.spec.kind, data))
+    return SetSummary(table, items, notes)
 
 
 def _family(scored: Scored) -> str:
@@ -108,7 +124,7 @@ def _row(metric: str, count: int, own: Assessment, reference: Assessment | None)
     if isinstance(measure, Unavailable):
         note = measure.reason
     elif isnan(value.value):
-        note = "It is not defined on these results, such as where all scores are equal."
+        note = UNDEFINED
     elif own is reference:
         delta = Interval(0, 0, 0)
         if isinstance(measure, Likeness):

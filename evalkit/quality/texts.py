@@ -33,6 +33,10 @@ def token_windows(
     return Windows(_order(len(tokens), data, seed), tokens, sizes)
 
 
+def span_count(data: ReferenceSet) -> int:
+    return len(data.text) // (data.spec.window * CHARACTERS_PER_TOKEN // 2) // 2
+
+
 def character_spans(data: ReferenceSet, seed: int) -> dict[int, tuple[str, str]]:
     """Windows of about the same length, as (context, scored text), each cut at a space."""
     half = data.spec.window * CHARACTERS_PER_TOKEN // 2
@@ -43,7 +47,7 @@ def character_spans(data: ReferenceSet, seed: int) -> dict[int, tuple[str, str]]
             data.text[cuts[2 * number] : cuts[2 * number + 1]],
             data.text[cuts[2 * number + 1] : cuts[2 * number + 2]],
         )
-        for number in _order((len(cuts) - 1) // 2, data, seed)
+        for number in _order(span_count(data), data, seed)
     }
 
 

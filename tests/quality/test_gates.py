@@ -5,6 +5,7 @@ import pytest
 from evalkit.quality.gates import judge, size_warning
 from evalkit.quality.measures import Mean
 from evalkit.run import Run
+from evalkit.stats import bounded_mean
 from evalkit.study import Gate
 
 VARIANTS = pd.DataFrame({"variant": ["ref", "q"], "machine": "box", "status": "ok", "error": np.nan})
@@ -82,13 +83,21 @@ def accuracy_verdict(count, lost, gained):
 
 
 @pytest.mark.parametrize(
-    ("count", "lost", "gained", "then"),
+    ("count", "lost", "gained", "lean"),
     [(20, 0, 0, "pass"), (200, 0.02, 0.02, "pass"), (200, 0.01, 0.02, "pass"), (200, 0.085, 0.045, "fail")],
 )
-def test_the_items_needed_are_about_what_settles_the_gate(count, lost, gained, then):
-    total = count + accuracy_verdict(count, lost, gained).items_needed
-    assert accuracy_verdict(int(total * 1.25), lost, gained).verdict == then
-    assert accuracy_verdict(int(total * 0.6), lost, gained).verdict == "inconclusive"
+def test_the_items_needed_settle_the_gate_most_of_the_time_and_as_it_leans(count, lost, gained, lean):
+    advised, rng = accuracy_verdict(count, lost, gained), np.random.default_rng(0)
+    assert f"It leans to a {lean}" in advised.reason and f"It leans to a {lean}" in advised.cure
+    changes = np.repeat([-1, 1, 0], np.rint(np.array([lost, gained, 1 - lost - gained]) * count).astype(int))
+
+    def settled(more):
+        drawn = (np.append(changes, rng.choice(changes, int(more))) for _ in range(200))
+        found = [bounded_mean(each, np.arange(len(each)), -1, 1) for each in drawn]
+        return np.mean([each.low >= -0.02 if lean == "pass" else each.high < -0.02 for each in found])
+
+    assert settled(advised.items_needed) >= 0.7
+    assert settled(max((count + advised.items_needed) / 2 - count, 0)) < 0.7
 
 
 def test_an_estimate_at_the_bound_says_that_settling_may_take_far_more():
