@@ -4,10 +4,11 @@ from pathlib import PurePath
 
 from markupsafe import Markup
 
-from evalkit.report.answer import workload
+from evalkit.report import glossary
 from evalkit.report.choices import prices
 from evalkit.report.evidence import remarks
 from evalkit.report.facts import Facts, on_trust, variant_entry
+from evalkit.report.job import job
 from evalkit.report.markup import NOTHING, Cell, Line, bullets, paragraph, part, table, titled
 from evalkit.report.tiles import hardware_words
 from evalkit.report.wording import (
@@ -26,12 +27,6 @@ from evalkit.report.wording import (
 from evalkit.units import show_bytes, show_duration, show_number
 
 _HASH_DIGITS = 12
-_GLOSSARY = {
-    "perplexity": "Perplexity is how surprised a model is by a text: lower is better.",
-    "bits_per_byte": "Bits per byte is how surprised a model is by a text, whatever its tokens: lower is better.",
-    "kl_divergence": "KL divergence is how far its token probabilities are from the reference's: 0 is the same.",
-    "cosine_to_reference": "The cosine says how close its vectors are to the reference's: 1 is the same.",
-}
 _EVIDENCE = {
     "measured": "“Measured” was run and recorded.",
     "simulated": "“Simulated” replays the traffic on speeds that were measured on that machine.",
@@ -53,7 +48,7 @@ def method(facts: Facts) -> Markup:
             f"Each variant was scored on the same items as {facts.study.reference}, and compared with it item "
             "by item. A gate passes if the whole interval is within it, fails if none of it is, and is "
             "otherwise inconclusive.",
-            *(text for metric, text in _GLOSSARY.items() if metric in gated),
+            *dict.fromkeys(text for metric, text in glossary.METRICS.items() if metric in gated),
         )
     if len(facts.speed):
         entries["Speed"] = (
@@ -63,7 +58,7 @@ def method(facts: Facts) -> Markup:
         )
     if "simulated" in evidence:
         entries["Replicas"] = (
-            "A replica is one running copy of the model. The traffic is replayed through a simulation that is "
+            f"{glossary.REPLICA} The traffic is replayed through a simulation that is "
             "fitted to the timings, to find the fewest that carry the peak and meet any latency target."
         )
     if evidence:
@@ -82,14 +77,19 @@ def method(facts: Facts) -> Markup:
 
 def assumptions(facts: Facts) -> Markup:
     study, wanted = facts.study, facts.study.availability
-    trusted = facts.cost.dropna(subset="assumed").itertuples() if len(facts.cost) else ()
+    trusted = filter(on_trust, facts.cost.itertuples())
     routing = "in turn" if study.routing == "round_robin" else "at random"
     sizing = f"A replica is at most {percent(study.max_utilization)} busy at the peak. Requests go to them {routing}."
     targets = [f"{time_name(metric)} within {duration(ms)}" for metric, ms in facts.targets_ms.items()]
     entries = {
-        "Traffic": [workload(facts)],
         "Quality gates": [f"{metric_name(gate.metric)} on {gate.set} {gate.rule}" for gate in study.gates],
         "Latency targets": targets or ["no target was set"],
+        "Failed requests": [
+            when(
+                "errors" in facts.cost,
+                f"at most {show_number(100 * getattr(study.slo, 'error_rate', 0.01))}% may fail or be rejected",
+            )
+        ],
         "Availability": [
             when(wanted.spares, counted(wanted.spares, "spare machine")),
             when(
@@ -106,7 +106,11 @@ def assumptions(facts: Facts) -> Markup:
     }
     return NOTHING.join(
         [
-            _terms(worded | {"Sizing": sentences(when(not facts.bulk, sizing), "A month is 730 hours.")}),
+            _terms(
+                {"Traffic": job(facts)}
+                | worded
+                | {"Sizing": sentences(when(not facts.bulk, sizing), "A month is 730 hours.")}
+            ),
             titled("Prices", prices(facts) if len(facts.cost) else NOTHING),
             titled("Defaults that were used", bullets(facts.manifest.get("defaults", []))),
         ]

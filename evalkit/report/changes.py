@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import pandas as pd
 from markupsafe import Markup
 
+from evalkit.files import atomic
 from evalkit.report.facts import Facts
-from evalkit.report.markup import NOTHING, Cell, Cells, folded, paragraph, part, table
-from evalkit.report.wording import counted, listed, text_of
+from evalkit.report.markup import NOTHING, Cell, Cells, folded, paragraph, part, table, titled
+from evalkit.report.wording import counted, listed, text_of, when
 
 _COLUMNS = ["set", "variant", "machine", "item", "prompt", "answer", "reference_answer", "expected", "change"]
 _ANSWERED = ("choice", "generate", "classify", "retrieval")
-_EXAMPLES, _MOST_GROUPS, _MOST_CHARACTERS = 3, 12, 400
+EVERY_CHANGE = "changed_answers.html"  # beside the report, where that cannot hold them all in full
+_EXAMPLES, _MOST_CARDS, _MOST_CHARACTERS = 3, 300, 400
 
 
 class Change(NamedTuple):
@@ -55,6 +57,46 @@ def change_cards(facts: Facts, items: pd.DataFrame, most_characters: int | None 
     return part("changes", cards) if cards else NOTHING
 
 
+def _by_group(facts: Facts, changed: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """The winner's come first."""
+    chosen = facts.subject.variant if facts.subject else None
+    groups = [
+        (f"{label} on {name}", own) for (name, label), own in changed.groupby(["set", "label"], sort=False)
+    ]
+    return sorted(groups, key=lambda group: group[1]["variant"].iloc[0] != chosen)
+
+
+def _write_every_change(facts: Facts, groups: list[tuple[str, pd.DataFrame]]) -> None:
+    blocks = (
+        folded(f"{title}: {counted(len(own), 'change')}", change_cards(facts, own, None))
+        for title, own in groups
+    )
+    with atomic(facts.run.path / EVERY_CHANGE) as partial:
+        title = f"{facts.study.name}: every answer that changed"
+        partial.write_text(part("plain_page", title, NOTHING.join(blocks)), encoding="utf-8")
+
+
+def _examples(facts: Facts, changed: pd.DataFrame) -> Markup:
+    """The worst few in the open, and the rest folded. What is too many or too long gets a page of its own."""
+    groups, blocks, room = _by_group(facts, changed), list[Markup](), _MOST_CARDS
+    for place, (title, own) in enumerate(groups):
+        shown = own.head(min(room, max(_EXAMPLES, room // (len(groups) - place))))
+        room -= len(shown)
+        count = when(len(shown) < len(own), f"{len(shown):,} of ") + counted(len(own), "change")
+        title += f": {count}{when(len(own) > 1, ', the worst first')}"
+        if blocks:
+            blocks.append(folded(title, change_cards(facts, shown)))
+        else:
+            rest = folded(f"{len(shown) - _EXAMPLES:,} more", change_cards(facts, shown[_EXAMPLES:]))
+            blocks.append(titled(title, change_cards(facts, shown[:_EXAMPLES]), rest))
+    texts = changed[["prompt", "answer", "reference_answer", "expected"]]
+    shortened = texts.map(lambda text: len(text_of(text).strip()) > _MOST_CHARACTERS).any(axis=None)
+    if shortened or _MOST_CARDS - room < len(changed):
+        _write_every_change(facts, groups)
+        blocks.insert(0, part("every_change", EVERY_CHANGE, counted(len(changed), "change")))
+    return NOTHING.join(blocks)
+
+
 def changed_answers(facts: Facts) -> Markup:
     items = answered_items(facts)
     if items.empty:
@@ -86,18 +128,4 @@ def changed_answers(facts: Facts) -> Markup:
     )
     if not facts.study.report.texts:
         return lead + summary + paragraph("The prompts and answers are left out of this report.", quiet=True)
-
-    chosen = facts.subject.variant if facts.subject else None
-    blocks: list[Markup] = []
-    moved = [(place, own[own["changed"]]) for place, own in groups if own["changed"].any()]
-    for (name, label), own in sorted(moved, key=lambda group: group[1]["variant"].iloc[0] != chosen)[
-        :_MOST_GROUPS
-    ]:
-        shown = (
-            f"{_EXAMPLES} of {len(own):,} changes, the worst first"
-            if len(own) > _EXAMPLES
-            else counted(len(own), "change")
-        )
-        title, cards = f"{label} on {name}: {shown}", change_cards(facts, own.head(_EXAMPLES))
-        blocks.append(folded(title, cards) if blocks else part("titled", title, cards))
-    return lead + summary + NOTHING.join(blocks)
+    return lead + summary + _examples(facts, items[items["changed"]])

@@ -6,24 +6,25 @@ from typing import Any
 
 from markupsafe import Markup
 
-from evalkit.report.answer import monthly
-from evalkit.report.charts.costs import lasting_changes, volume, where_it_changes
-from evalkit.report.facts import Facts, on_trust
+from evalkit.report.answer import monthly, sensitivities
+from evalkit.report.charts.costs import lasting_changes, side_of, volume, where_it_changes
+from evalkit.report.facts import Facts, passes_on_trust, price_of
 from evalkit.report.margins import margins
 from evalkit.report.markup import NOTHING, Cell, Cells, Line, bullets, folded, paragraph, part, table, titled
+from evalkit.report.tiles import unit_price
 from evalkit.report.wording import (
     capital,
     compact,
-    cost,
     counted,
     duration,
     known,
+    listed,
     metric_name,
     percent,
+    price,
     sentences,
     text_of,
     time_name,
-    usd,
     when,
 )
 from evalkit.units import show_duration, show_number
@@ -38,16 +39,17 @@ def name_cell(facts: Facts, candidate: Any, small: str = "") -> Cell:
 
 def _verdict(candidate: Any) -> Cell:
     gate = text_of(candidate.failed_gate).replace("_", " ")
-    basis = f"on {gate}" if gate else when(on_trust(candidate), "on trust")
-    if candidate.label == "recommended":
-        return Cell("recommended", basis, badge="recommended")
-    return Cell(candidate.verdict, text_of(candidate.label) or basis, badge=candidate.verdict)
+    label = text_of(candidate.label)
+    if passes_on_trust(candidate):
+        return Cell("on trust", label, badge="trust")
+    if label == "recommended":
+        return Cell(label, badge=label)
+    return Cell(candidate.verdict, label or when(gate, f"on {gate}"), badge=candidate.verdict)
 
 
 def candidates(facts: Facts) -> Markup:
     margin, lines = next(iter(margins(facts)), None), []
     for each in facts.cost.itertuples():
-        price = cost(each.usd_per_month, each.usd_per_month_low, each.usd_per_month_high)
         row = margin.row_for(each) if margin else None
         quality = Cell(*margin.show(row)) if margin and row else Cell("unknown" if margin else "")
         if margin and row and margin.difference and each.variant == facts.study.reference:
@@ -63,8 +65,8 @@ def candidates(facts: Facts) -> Markup:
         cells: Cells = [
             name_cell(facts, each, text_of(each.evidence)),
             _verdict(each),
-            Cell(*price),
-            usd(each.usd_per_1k_requests) if known(each.usd_per_month) else "",
+            Cell(*price_of(each)),
+            unit_price(each, "usd_per_1k_requests"),
             fleet,
             quality,
             duration(wait_ms) if known(wait_ms) else "",
@@ -74,6 +76,7 @@ def candidates(facts: Facts) -> Markup:
                 cells,
                 sentences(each.reason, when(each.verdict == "inconclusive", each.cure), each.flags),
                 each.label == "recommended",
+                passes_on_trust(each),
             )
         )
     headings = ["Candidate", "Verdict", "A month", "Per 1,000 requests", "Replicas"]
@@ -88,7 +91,7 @@ def candidates(facts: Facts) -> Markup:
 def unit_costs(facts: Facts) -> Markup:
     columns = ("usd_per_1k_requests", "usd_per_1k_requests_at_full", "usd_per_mtok", "usd_per_mtok_at_full")
     lines: list[Cells] = [
-        [name_cell(facts, each), *(usd(getattr(each, column)) for column in columns)]
+        [name_cell(facts, each), *(unit_price(each, column) or "unknown" for column in columns)]
         for each in facts.cost.dropna(subset="usd_per_month").itertuples()
     ]
     headings = ["Candidate", "Per 1,000 requests", "If never idle", "Per million tokens", "If never idle"]
@@ -133,9 +136,8 @@ def _price(facts: Facts, winner: Any) -> str:
         return ""
     today = facts.candidate(winner.candidate)
     if isclose(winner.usd_per_month, today.usd_per_month):
-        return cost(today.usd_per_month, today.usd_per_month_low, today.usd_per_month_high).value
-    digits = 3 if winner.usd_per_month >= 100 else 2
-    return usd(float(f"{winner.usd_per_month:.{digits}g}"))
+        return price_of(today).value
+    return price(winner.usd_per_month, exact=False).value
 
 
 def slider(facts: Facts) -> Markup:
@@ -143,15 +145,19 @@ def slider(facts: Facts) -> Markup:
     levels, stops = _levels(facts), []
     for level, traffic, winner in levels:
         choice = detail = ""
+        trusted = facts.trusted_at(winner) if winner else []
         if winner:
-            choice = winner.candidate + ((price := _price(facts, winner)) and f", for {price} a month")
+            choice = winner.candidate + ((usd := _price(facts, winner)) and f", for {usd} a month")
             fleet = f"{counted(winner.replicas, 'replica')} for " if known(winner.replicas) else "For "
             detail = f"{fleet}{compact(winner.requests_per_month, 3)} {'items' if facts.bulk else 'requests'} a month."
+        if trusted:
+            choice, detail = f"On trust: {choice}", f"{detail} Not measured: its {listed(trusted, 5)}."
         stops.append(
             [
                 f"At {when(not facts.bulk, 'a mean of ')}{traffic} ({_times(level)})",
                 choice or "No candidate passes",
                 detail,
+                "on_trust" if trusted else "recommended" if winner else "none_passes",
             ]
         )
     return (
@@ -167,12 +173,15 @@ def other_traffic(facts: Facts) -> Markup:
         return NOTHING
     for level, traffic, winner in levels[::8]:
         cells: Cells = [Cell(re.sub(" requests?", "", traffic), _times(level)), "No candidate passes", ""]
+        trusted = bool(winner and facts.trusted_at(winner))
         if winner:
             fleet = counted(winner.replicas, "replica") if known(winner.replicas) else ""
+            fleet = ", ".join(filter(None, [fleet, when(trusted, "on trust")]))
             cells[1:] = [name_cell(facts, facts.candidate(winner.candidate), fleet), _price(facts, winner)]
-        lines.append(Line(cells, chosen=level == 1))
+        lines.append(Line(cells, chosen=level == 1 and bool(winner), trusted=trusted))
     changes = [
-        f"At {where_it_changes(facts, change)}: from {change['below'] or 'nothing'} to {change['above'] or 'nothing'}."
+        f"At {where_it_changes(facts, change)}: from {side_of(facts, change, 'below') or 'nothing'} "
+        f"to {side_of(facts, change, 'above') or 'nothing'}."
         for change in lasting_changes(facts)
     ]
     every = folded("Every break-even point", bullets(changes)) if len(changes) > 1 else NOTHING
@@ -184,7 +193,7 @@ def other_traffic(facts: Facts) -> Markup:
 def what_would_change_it(facts: Facts) -> Markup:
     if not facts.winner or "sensitivity" not in facts.decision:
         return NOTHING
-    changes = bullets(entry["sentence"] for entry in facts.decision["sensitivity"])
+    changes = bullets(sensitivities(facts))
     steady = paragraph("No single assumption changes it, up to four times more or less of it.")
     savings = facts.decision.get("savings", [])
     saved = bullets(entry["sentence"] for entry in savings if entry["saves_usd_per_month"] > 1e-9)

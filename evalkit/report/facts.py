@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from evalkit.cost import Decision
-from evalkit.report.wording import known, text_of
+from evalkit.report.wording import Rounded, known, price, text_of
 from evalkit.run import Note, Run
 from evalkit.study import Study
 from evalkit.study.sets import EVALUATE_PREFIX
@@ -26,8 +26,25 @@ def variant_entry(manifest: dict[str, Any], variant: str, machine: str) -> dict[
 
 
 def on_trust(candidate: Any) -> list[str]:
-    """The gates that it passes only because its offer assumes them."""
-    return text_of(candidate.assumed).split()
+    """What its pass takes from the study and not from a measurement: assumed gates, and a declared capacity."""
+    gates = text_of(candidate.assumed).split()
+    unmeasured = known(candidate.replicas) or not (gates or known(candidate.machine))
+    return [*gates, "capacity"] if candidate.evidence == "declared" and unmeasured else gates
+
+
+def passes_on_trust(candidate: Any) -> bool:
+    return bool(candidate.verdict == "pass" and on_trust(candidate))
+
+
+def is_exact(candidate: Any) -> bool:
+    """A bill by the token follows lengths that vary, and an estimate is only that."""
+    return bool(candidate.price_basis != "by the token" and candidate.evidence != "estimated")
+
+
+def price_of(candidate: Any) -> Rounded:
+    """For a month."""
+    ends = candidate.usd_per_month, candidate.usd_per_month_low, candidate.usd_per_month_high
+    return price(*ends, is_exact(candidate))
 
 
 class Facts:
@@ -129,6 +146,16 @@ class Facts:
     def candidate(self, name: str | None) -> Any:
         """A row of cost.csv, or None."""
         return self._candidates.get(name)
+
+    def verdicts(self, variant: str, machine: str) -> pd.DataFrame:
+        """Its rows of gates.csv: those of every machine, for an offer that was not run on."""
+        rows = self.gates[self.gates["variant"] == variant]
+        return rows[rows["machine"] == machine] if known(machine) else rows
+
+    def trusted_at(self, level: Any) -> list[str]:
+        """`on_trust` for a row of records/break_even. An older folder has only today's assumed gates."""
+        today = self.candidate(level.candidate)
+        return on_trust(today._replace(assumed=getattr(level, "assumed", today.assumed)))
 
     @property
     def winner(self) -> Any:

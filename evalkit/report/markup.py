@@ -23,7 +23,7 @@ class Cell(NamedTuple):
     text: str
     small: str = ""  # a second line, such as the interval
     hue: int | None = None  # for a variant's swatch
-    badge: str = ""  # pass, fail, inconclusive or recommended: the text is set as a verdict
+    badge: str = ""  # pass, fail, inconclusive, recommended or trust: the text is set as a verdict
 
 
 Cells = list[Cell | str]
@@ -33,6 +33,7 @@ class Line(NamedTuple):
     cells: Sequence[Cell | str]
     note: str = ""  # runs under the whole row
     chosen: bool = False
+    trusted: bool = False  # it passes only on trust
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import Any
 
 from evalkit.errors import InputError
 from evalkit.files import atomic
+from evalkit.report.changes import EVERY_CHANGE
 from evalkit.report.markup import CLOSING, TEMPLATES, Shown, asset, opening
 from evalkit.run import Run
 
@@ -55,6 +56,8 @@ def _write(notebook: Any, folder: Path, run: Run) -> Path:
         "contents": contents,
     }
     page, _ = exporter.from_notebook_node(notebook, resources)
+    if f'href="{EVERY_CHANGE}"' not in page:  # an earlier report's, with texts that this one may leave out
+        (run.path / EVERY_CHANGE).unlink(missing_ok=True)
     with atomic(run.report) as partial:
         partial.write_text(page, encoding="utf-8")
     return run.report

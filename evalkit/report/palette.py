@@ -3,6 +3,7 @@
 from functools import cache
 
 INK, MUTED, RULE, BAD = "#1c2430", "#5b6675", "#e3e7ec", "#b3362b"
+TRUST = "#a86e00"
 _MARKERS = "osD^vPXp<>h*d"
 
 

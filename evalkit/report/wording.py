@@ -138,6 +138,22 @@ def cost(value: float, low: float, high: float) -> Rounded:
     return Rounded(usd(value), f"{usd(low)} to {usd(high)}")
 
 
+def round_usd(value: float) -> float:
+    """For a cost that is not exact, whose cents would only seem to be."""
+    return float(f"{value:.{3 if value >= 100 else 2}g}")
+
+
+def price(value: float, low: float = math.nan, high: float = math.nan, exact: bool = True) -> Rounded:
+    """A cost that says "about" if it has a range, lost digits, or is not `exact` to begin with."""
+    shown = cost(value, low, high)
+    if not known(value):
+        return shown
+    if not (exact or shown.range):
+        shown = Rounded(usd(round_usd(value)), "")
+    whole = math.isclose(float(re.sub("[$,]", "", shown.value)), value, rel_tol=1e-6)
+    return shown if exact and whole and not shown.range else shown._replace(value=f"about {shown.value}")
+
+
 def rate(rps: float) -> str:
     return re.sub(r"^1 requests", "1 request", show_rate(rps))
 

@@ -257,6 +257,7 @@ CASES = {
         }
     },
     "nothing passes": {"lineup": _PAIR, "slo": {"latency_p95": "50ms"}},
+    "only trust passes": {"offers": OFFERS[1:], "slo": {"latency_p95": "50ms"}},
     "no prices": {"lineup": _PAIR, "machine": {}},
     "twelve hostile names": {
         "lineup": {

@@ -36,8 +36,11 @@ def test_the_slider_shows_the_winner_and_its_cost_at_other_traffic(opened):
     page, _ = opened("usual")
     slider, result = page.get_by_role("slider"), page.locator(".ek-slider output strong")
     assert result.inner_text() == "q8_0@vps, for $40 a month"
+    accent = "input => getComputedStyle(input).accentColor"
+    measured = slider.evaluate(accent)
     slider.press("Home")
-    assert result.inner_text() == "api, for $2 a month"  # 52,560 requests at $0.0000384
+    assert result.inner_text() == "On trust: api, for about $2 a month"  # 52,560 requests at $0.0000384
+    assert slider.evaluate(accent) != measured
     assert page.locator(".ek-traffic").inner_text() == "At a mean of 1.2 requests a minute (0.01 × today)"
     slider.press("End")
     assert "526M requests a month" in page.locator(".ek-slider output").inner_text()

@@ -51,6 +51,16 @@ def test_labels_neither_overlap_nor_leave_the_figure_and_axes_have_units(run_of,
                 assert "(" in label or "a second" in label
 
 
+@pytest.mark.parametrize(
+    ("name", "verdicts"),
+    [("quality", ["pass", "fail", "fail"]), ("five_years", ["recommended", "on trust", "fail", "fail"])],
+)
+def test_a_phone_chart_keeps_its_verdicts(run_of, name, verdicts):
+    texts = [text for text, _ in text_boxes(draw(chart_of(run_of("usual"), name), NARROW))]
+    drawn = [line for text in texts for line in text.splitlines() if line in verdicts]
+    assert sorted(drawn) == sorted(verdicts)
+
+
 def test_a_variant_has_one_colour_in_every_chart(run_of):
     run = run_of("failures")
     bar = run.figure("sizes").axes[0].patches[1].get_facecolor()

@@ -35,18 +35,22 @@ def test_each_control_changes_the_decision_and_the_folder_stays_as_it_was(run_of
     def headline():
         return found(explorer.outcome, "h1")[0]
 
+    def lead():
+        return found(explorer.outcome, ".ek-lead")[0]
+
     assert headline() == "Run 2 replicas of q8_0 on vps, for $40 a month"
     explorer.fields["machine.price"].value = "30/month"
     assert headline() == "Run 2 replicas of q8_0 on vps, for $60 a month"
     explorer.fields["gates.0.within"].value = "30%"
     assert headline() == "Run 1 replica of q4_0 on vps, for $30 a month"
     explorer.fields["slo.latency_p95"].value = "50ms"
-    assert headline() == "Use the hosted API api, for about $202 a month"
+    assert headline() == "All 4 measured variants missed the latency target"
+    assert "use the hosted API api, for about $202 a month" in lead()
     explorer.traffic.value = 0.1
-    assert headline() == "Use the hosted API api, for about $20.18 a month"
-    assert "0.2 requests a second (0.3 at the peak)" in found(explorer.outcome, ".ek-lead")[0]
+    assert "for about $20 a month" in lead()
+    assert "0.2 requests a second (0.3 at the peak)" in found(explorer.outcome, ".ek-terms")[0]
     explorer.fields["offers.api.output_price"].value = "0"
-    assert headline() == "Use the hosted API api, for about $10.09 a month"
+    assert "for about $10 a month" in lead()
 
     settings = shlex.split(found(explorer.outcome, "pre")[0])[4::2]
     assert stored_study(run, settings) == stored_study(run, explorer.overrides)

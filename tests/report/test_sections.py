@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from evalkit.cost import run_stage, what_if
-from evalkit.quality.gates import judge
+from evalkit.cost import what_if
 from evalkit.report import Report, Results
 from evalkit.report.answer import answer
 from evalkit.report.charts import CHARTS
@@ -18,22 +17,8 @@ from evalkit.report.facts import Facts
 from evalkit.report.markup import part
 from evalkit.run import Note
 from evalkit.study import stored_study
+from tests.report.pages import redecided, shown, words
 from tests.report.runs import CASES, HOSTILE, PROMPT, USUAL, write_run
-
-
-def words(element):
-    return " ".join(element.get_text(" ").split())
-
-
-def shown(section):
-    return words(BeautifulSoup(section.body, "html.parser"))
-
-
-def redecided(run, overrides):
-    study = stored_study(run, overrides)
-    run.write_table("gates", judge(run.table("quality"), study.gates, run.table("variants"), study.reference))
-    run_stage(study, run)
-    return Report(study, run)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -69,7 +54,11 @@ def test_every_kind_of_run_gets_a_whole_page_with_no_raw_blanks(report_of, page_
         ),
         (
             "offers only",
-            ["Use the hosted API api, for about $101 a month", "Not judged", "box, at $365 a month"],
+            [
+                "On trust: use the hosted API api, for about $101 a month",
+                "Not judged",
+                "box, at $365 a month",
+            ],
         ),
         ("endpoints only", ["of ours on box", "for want of a price: theirs"]),
         (
@@ -185,7 +174,7 @@ def test_an_offer_that_was_not_run_on_shows_the_score_that_failed_it(copy_of):
 
 def test_a_pass_on_trust_is_told_as_one(run_of, page_of):
     run = run_of("usual")
-    assert "api declared pass on trust" in words(page_of("usual").find(id="candidates"))
+    assert "api declared on trust" in words(page_of("usual").find(id="candidates"))
     assert "pass every gate (1 on trust)" in words(page_of("usual").find(id="overview"))
     for price, place in (("0.001/Mtok", ".ek-lead"), ("0.25/Mtok", ".ek-terms")):
         study = stored_study(run, {"offers.api.input_price": "0.001/Mtok", "offers.api.output_price": price})

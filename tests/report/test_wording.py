@@ -2,7 +2,7 @@ from math import inf, nan
 
 import pytest
 
-from evalkit.report.wording import compact, cost, in_unit, listed, rate, rounded, time_unit
+from evalkit.report.wording import compact, cost, in_unit, listed, price, rate, rounded, time_unit
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,22 @@ def test_an_end_that_decides_a_gate_is_not_rounded_onto_it():
 )
 def test_only_an_exact_sum_keeps_its_cents(figures, shown):
     assert str(cost(*figures)) == shown
+
+
+@pytest.mark.parametrize(
+    ("figures", "shown"),
+    [
+        ((65.7, 65.7, 65.7), "$65.70"),
+        ((1200, 1200, 1200), "$1,200"),
+        ((383.98, 383.98, 383.98), "about $384"),
+        ((60, 40, 100), "about $60 ($40 to $100)"),
+        ((0.00761,), "about $0.0076"),
+        ((20.18, 20.18, 20.18, False), "about $20"),
+        ((nan, nan, nan, False), "unknown"),
+    ],
+)
+def test_a_cost_says_about_unless_it_is_exact(figures, shown):
+    assert str(price(*figures)) == shown
 
 
 def test_lists_counts_and_rates_read_as_english():

@@ -1,17 +1,20 @@
 """Cost at other traffic, and over the years."""
 
 from math import nan
+from typing import Any
+
+import pandas as pd
 
 from evalkit.report.charts.spec import Axis, Chart, LineKind, NoChart, Plot, Row, Rows, Series, dollars, key
-from evalkit.report.facts import Facts
+from evalkit.report.facts import Facts, is_exact, passes_on_trust
 from evalkit.report.wording import (
     about,
     compact,
-    cost,
     counted,
     known,
     listed,
     percent,
+    price,
     rate,
     sentences,
     usd,
@@ -47,6 +50,22 @@ def where_it_changes(facts: Facts, change: dict) -> str:
     return f"about {volume(facts, about(change['mean_rps']), about(change['requests_per_month']))}"
 
 
+def _named(facts: Facts, level: Any) -> str:
+    return f"{level.candidate}{when(facts.trusted_at(level), ' (on trust)')}"
+
+
+def side_of(facts: Facts, change: dict, side: str) -> str:
+    """The winner "below" or "above" a break-even point, if there is one."""
+    curves = facts.records("break_even")
+    own = curves[curves["candidate"] == change[side]]
+    near = (
+        own[own["level"] <= change["level"]].tail(1)
+        if side == "below"
+        else own[own["level"] >= change["level"]]
+    )
+    return next((_named(facts, level) for level in near.itertuples()), change[side] or "")
+
+
 def _course(facts: Facts, changes: list[dict]) -> str:
     winner = facts.decision.get("recommended")
     curves = facts.records("break_even").set_index("level")
@@ -55,6 +74,7 @@ def _course(facts: Facts, changes: list[dict]) -> str:
         return "No candidate passes at any traffic from a hundredth of today's to 100 times it."
     if winner and not facts.decision["compared"]:
         return f"At today's traffic {winner} passes, but it has no price, and so no line."
+    winner = winner and f"{winner}{when(passes_on_trust(facts.winner), ' (on trust)')}"
     undercut = (cheapest["usd_per_month"] - own["usd_per_month"] < -1e-9).any()
     if winner and not (changes or undercut):
         return f"Nothing that passes costs less than {winner}, from a hundredth of today's traffic to 100 times it."
@@ -65,12 +85,29 @@ def _course(facts: Facts, changes: list[dict]) -> str:
     ]
     for side, found in (("below", lower), ("above", higher)):
         for change in found:
-            outcome = f"{change[side]} takes over" if change[side] else "no candidate passes"
+            outcome = f"{side_of(facts, change, side)} takes over" if change[side] else "no candidate passes"
             parts.append(f"{side.title()} {where_it_changes(facts, change)}, {outcome}.")
     further = len(changes) - len(lower) - len(higher)
     return sentences(
         *parts, when(further, f"Further out, the choice changes {counted(further, 'more time')}.")
     )
+
+
+def _envelopes(facts: Facts, best: pd.DataFrame, along: str) -> list[Series]:
+    """The winners' costs as a band, which is green only where the win was measured."""
+    trusted = pd.Series([bool(facts.trusted_at(row)) for row in best.itertuples()], best.index, bool)
+    levels = sorted(set(facts.records("break_even")[along]))
+    bands: dict[LineKind, tuple[str, pd.DataFrame]] = {
+        "band": ("cheapest that passes", best[~trusted]),
+        "trust_band": ("cheapest, on trust", best[trusted]),
+    }
+    return [
+        Series(
+            label, None, levels, own.set_index(along)["usd_per_month"].reindex(levels).tolist(), band, "none"
+        )
+        for band, (label, own) in bands.items()
+        if len(own)
+    ]
 
 
 def cost_against_traffic(facts: Facts) -> Chart:
@@ -95,25 +132,21 @@ def cost_against_traffic(facts: Facts) -> Chart:
         line = Series(
             name, hue, own[along].tolist(), own["usd_per_month"].tolist(), shape=hue + 5 * hues.count(hue)
         )
-        if estimated:
+        if estimated or passes_on_trust(candidate):
             line = line._replace(line="dashed", marker="hollow")
         series.append(line if passes or estimated else line._replace(line="dotted"))
         hues.append(hue)
-    styles: dict[LineKind, str] = {"dashed": "estimated", "dotted": "fails, or is not settled"}
+    styles: dict[LineKind, str] = {"dashed": "estimated, or on trust", "dotted": "fails, or is not settled"}
     legend = [key(words, line) for line, words in styles.items() if any(each.line == line for each in series)]
-    if len(best):
-        envelope = best.set_index(along)["usd_per_month"].reindex(sorted(set(curves[along])))
-        series.append(
-            Series("cheapest that passes", None, envelope.index.tolist(), envelope.tolist(), "band", "none")
-        )
+    series += _envelopes(facts, best, along)
     for change in changes:
         near = best.iloc[(best["level"] - change["level"]).abs().argsort()[:2]].sort_values("level")
         if len(near) == 2:
             share = (change["level"] - near["level"].iloc[0]) / near["level"].diff().iloc[1]
-            price = (
+            there = (
                 near["usd_per_month"].iloc[0] + min(max(share, 0), 1) * near["usd_per_month"].diff().iloc[1]
             )
-            series.append(Series("break-even", None, [change[along]], [price], "none", "ring"))
+            series.append(Series("break-even", None, [change[along]], [there], "none", "ring"))
     today = curves.loc[(curves["level"] - 1).abs().idxmin(), along]
     x = Axis("Volume (items a month)" if facts.bulk else "Mean traffic (requests a second)", stretch=True)
     sentence = sentences(
@@ -121,6 +154,22 @@ def cost_against_traffic(facts: Facts) -> Chart:
     )
     plot = Plot(x, dollars("Cost (dollars a month)", stretch=True), series, today)
     return Chart("Monthly cost against traffic", sentence, [plot], legend)
+
+
+def cost_row(facts: Facts, candidate: Any, value: float, low: float, high: float) -> Row:
+    trusted = passes_on_trust(candidate)
+    verdict = "recommended" if candidate.label == "recommended" else candidate.verdict
+    return Row(
+        candidate.candidate,
+        facts.hue_of(candidate),
+        value,
+        low,
+        high,
+        price(value, low, high, is_exact(candidate)).value,
+        estimated=trusted or candidate.evidence == "estimated",
+        faint=candidate.verdict == "fail",
+        verdict="on trust" if trusted else verdict,
+    )
 
 
 def five_years(facts: Facts) -> Chart:
@@ -131,12 +180,7 @@ def five_years(facts: Facts) -> Chart:
     shown = [name for name in facts.cost["candidate"] if name in totals.index]
     rows, totals = [], totals.loc[shown]
     for name, total in totals.head(MOST_BARS).sort_values("usd", kind="stable").iterrows():
-        candidate, ends = facts.candidate(name), (total["usd"], total["usd_low"], total["usd_high"])
-        verdict = {"pass": "", "fail": "fails"}.get(candidate.verdict, candidate.verdict)
-        row = Row(name, facts.hue_of(candidate), *ends, cost(*ends).value, verdict and f"({verdict})")
-        rows.append(
-            row._replace(estimated=candidate.evidence == "estimated", faint=candidate.verdict == "fail")
-        )
+        rows.append(cost_row(facts, facts.candidate(name), total["usd"], total["usd_low"], total["usd_high"]))
     least, most = facts.study.growth
     growth = "steady traffic"
     if most:
@@ -146,10 +190,12 @@ def five_years(facts: Facts) -> Chart:
     kind = (
         "costs the least of those that pass" if len(passing) else "costs the least, but is not known to pass"
     )
+    leader = facts.candidate(lead.Index)
+    kind += when(passes_on_trust(leader), ", but only on trust")
     replaced = totals[totals["usd"] > totals["usd_without_replacement"]]
     sentence = sentences(
         f"Over five years, at today's prices and with {growth}, {lead.Index} {kind}:",
-        f"{cost(lead.usd, lead.usd_low, lead.usd_high)}.",
+        f"{price(lead.usd, lead.usd_low, lead.usd_high, is_exact(leader))}.",
         *(
             f"{name} includes a replacement, and would be about {usd(about(less))} without one."
             for name, less in replaced["usd_without_replacement"].head(1).items()

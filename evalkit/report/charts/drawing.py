@@ -17,11 +17,11 @@ from matplotlib.patches import Patch
 
 from evalkit.report.charts.lettering import FONT, LINE, SIZE, literal, shortened, width, wrapped
 from evalkit.report.charts.panels import draw_plot, draw_rows, look
-from evalkit.report.charts.spec import Chart, Plot, Rows
+from evalkit.report.charts.spec import Chart, Plot, Row, Rows
 from evalkit.report.palette import BAD, INK, MUTED, RULE
 
 WIDE, NARROW = 780, 350
-_GAP, _ROW, _TICKS = 26, 25, 24
+_GAP, _ROW, _TALL_ROW, _TICKS = 26, 25, 35, 24
 _BROWSER_FONTS = "-apple-system, 'Segoe UI', Inter, Roboto, 'Helvetica Neue', Arial, sans-serif"
 _STYLE = {
     "font.family": FONT, "font.size": SIZE, "svg.fonttype": "none", "svg.hashsalt": "evalkit",
@@ -65,17 +65,22 @@ class _Frame(NamedTuple):
     texts: list[str]
 
 
+def _row_text(row: Row, roomy: bool) -> str:
+    """Where room is short the interval goes, and the verdict gets a line of its own."""
+    parts = (row.text, row.more, row.verdict) if roomy else (row.text, row.verdict)
+    return ("  " if roomy else "\n").join(filter(None, parts))
+
+
 def _row_frames(panels: Sequence[Rows], room: float, columns: int) -> list[_Frame]:
     short = shortened((row.label for panel in panels for row in panel.rows), 190 if room > NARROW else 130)
     frames = []
     for index, panel in enumerate(panels):
         labels = [short[row.label] if index % columns == 0 else "" for row in panel.rows]
-        texts = [
-            f"{row.text}  {row.more}".strip() if room > NARROW and columns == 1 else row.text
-            for row in panel.rows
-        ]
-        left, right = (max(map(width, column)) + 12 for column in (labels, texts))
-        frames.append(_Frame([], [], left, max(right, 24), _ROW * (len(labels) + 0.2), labels, texts))
+        texts = [_row_text(row, roomy=room > NARROW and columns == 1) for row in panel.rows]
+        lines = [line for text in texts for line in text.split("\n")]
+        left, right = (max(map(width, column)) + 12 for column in (labels, lines))
+        pitch = _ROW if len(lines) == len(texts) else _TALL_ROW
+        frames.append(_Frame([], [], left, max(right, 24), pitch * (len(labels) + 0.2), labels, texts))
     if columns == 1:
         left, right = max(frame.left for frame in frames), max(frame.right for frame in frames)
         frames = [frame._replace(left=left, right=right) for frame in frames]
@@ -112,7 +117,7 @@ def _legend(chart: Chart, room: float) -> list[tuple[str, Any]]:
         entries.setdefault(series.label, Line2D([], [], **look(series)))
     for panel in chart.panels:
         if isinstance(panel, Rows) and panel.bars and any(row.estimated for row in panel.rows):
-            entries["estimated"] = Patch(facecolor="white", edgecolor=MUTED, hatch="////")
+            entries["not measured"] = Patch(facecolor="white", edgecolor=MUTED, hatch="////")
         if limit := (panel.axis if isinstance(panel, Rows) else panel.y).limit:
             entries[limit.label] = Patch(facecolor=f"{BAD}14", edgecolor=f"{BAD}b3")
     short = shortened(entries, min(room - 44, 340))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from evalkit.report.charts.costs import cost_row
 from evalkit.report.charts.spec import (
     MOST_TAGS,
     Axis,
@@ -13,16 +14,14 @@ from evalkit.report.charts.spec import (
     Limit,
     NoChart,
     Plot,
-    Row,
     Rows,
     Series,
     dollars,
     key,
 )
-from evalkit.report.facts import Facts, on_trust
+from evalkit.report.facts import Facts, on_trust, passes_on_trust
 from evalkit.report.margins import Margin, margins
 from evalkit.report.wording import (
-    cost,
     counted,
     known,
     listed,
@@ -94,7 +93,7 @@ def _name(candidate: Any) -> str:
 
 
 def _plot(facts: Facts, table: pd.DataFrame, column: str, side: _Side) -> tuple[Plot, list[str]]:
-    """Also the names on the front. Neither an estimate nor another machine's figure is among them."""
+    """Also the names on the front. No estimate, figure on trust or other machine's figure is among them."""
     candidates: list[Any] = list(table.itertuples())
     names, points = [_name(each) for each in candidates], []
     for each, name in zip(candidates, names, strict=True):
@@ -102,7 +101,7 @@ def _plot(facts: Facts, table: pd.DataFrame, column: str, side: _Side) -> tuple[
         point = Series(
             "", facts.hue_of(each), [getattr(each, column)], [value], "none", y_range=([low], [high])
         )
-        measured = each.evidence in ("measured", "simulated") and not side.borrowed(each)
+        measured = each.evidence in ("measured", "simulated") and not (side.borrowed(each) or on_trust(each))
         points.append(
             point._replace(
                 marker="filled" if measured else "hollow",
@@ -113,7 +112,9 @@ def _plot(facts: Facts, table: pd.DataFrame, column: str, side: _Side) -> tuple[
     sure = [
         i
         for i, each in enumerate(candidates)
-        if each.evidence != "estimated" and not side.borrowed(each) and isfinite(points[i].y[0])
+        if each.evidence != "estimated"
+        and not (side.borrowed(each) or on_trust(each))
+        and isfinite(points[i].y[0])
     ]
     sign = 1 if side.less_is_better else -1
     front = [sure[i] for i in pareto_front([(points[i].x[0], sign * points[i].y[0]) for i in sure])]
@@ -122,7 +123,9 @@ def _plot(facts: Facts, table: pd.DataFrame, column: str, side: _Side) -> tuple[
         by_hue = {facts.hue_of(each): _name(each) for each in candidates}
         marks += [key(by_hue[hue], marker="filled", hue=hue) for hue in sorted(by_hue)]
     if candidates[0].label == "recommended":
-        marks.append(Series("recommended", None, points[0].x, points[0].y, "none", "ring"))
+        ring = Series("recommended", None, points[0].x, points[0].y, "none", "ring")
+        trusted = ring._replace(label="chosen on trust", marker="trust_ring")
+        marks.append(trusted if on_trust(candidates[0]) else ring)
     if len(corners := dict.fromkeys((points[i].x[0], points[i].y[0]) for i in front)) > 1:
         marks.append(
             Series("Pareto front", None, [x for x, _ in corners], [y for _, y in corners], "front", "none")
@@ -142,9 +145,7 @@ def _costs_alone(facts: Facts, table: pd.DataFrame) -> Chart:
     rows = []
     for each in table.sort_values(_COST).itertuples():
         ends = each.usd_per_month, each.usd_per_month_low, each.usd_per_month_high
-        verdict = "recommended" if each.label == "recommended" else each.verdict
-        row = Row(each.candidate, facts.hue_of(each), *ends, cost(*ends).value, f"({verdict})")
-        rows.append(row._replace(estimated=each.evidence == "estimated", faint=each.verdict == "fail"))
+        rows.append(cost_row(facts, each, *ends))
     dearest = when(rows[-1].value > rows[0].value, f", and {rows[-1].label} the most, at {rows[-1].text}")
     absent = _not_drawn(facts, table)
     sentence = sentences(
@@ -168,7 +169,10 @@ def _gates_passed(facts: Facts) -> str:
         if facts.decision.get("compared")
         else ""
     )
-    how = when(trusted, f" ({trusted} on trust)")
+    how = when(trusted, f" ({'all' if trusted == len(passing) else trusted} on trust)")
+    cheapest += when(
+        cheapest and passes_on_trust(facts.winner) and trusted < len(passing), ", which is on trust"
+    )
     return f"{len(passing)} of {len(facts.cost)} candidates pass every gate{how}{cheapest}."
 
 

@@ -8,17 +8,19 @@ from matplotlib.axes import Axes
 from evalkit.report.charts.lettering import Placer, literal, shortened
 from evalkit.report.charts.scales import set_scale
 from evalkit.report.charts.spec import MOST_TAGS, Plot, Rows, Series
-from evalkit.report.palette import INK, MUTED, colour, marker
+from evalkit.report.palette import INK, MUTED, TRUST, colour, marker
 
 _EVEN_WEIGHT = {"o": 1.05, "s": 0.95, "D": 0.88}  # so that all markers look alike in size
 _MOST_REACH = 2.5  # times the greatest value
 _UNKNOWN_BAND = 0.19  # of a plot's height
+_RINGS = {"ring": ("o", INK), "trust_ring": ("s", TRUST)}
 _LINES: dict[str, dict[str, Any]] = {
     "solid": {"linewidth": 1.8},
     "dashed": {"linewidth": 1.6, "linestyle": (0, (4, 2))},
     "dotted": {"linewidth": 1.3, "linestyle": (0, (1, 2))},
     "front": {"linewidth": 1.2, "color": "#8b96a5", "zorder": 2},
     "band": {"linewidth": 10, "color": "#d3ebe0", "zorder": 1.8},
+    "trust_band": {"linewidth": 10, "color": "#fbe7b5", "zorder": 1.8},
     "none": {"linestyle": "none"},
 }
 
@@ -27,12 +29,13 @@ def look(series: Series) -> dict[str, Any]:
     """The same for the plot and for its legend."""
     tone = MUTED if series.hue is None else colour(series.hue)
     style: dict[str, Any] = {"color": tone, "zorder": 3} | _LINES[series.line]
-    if series.marker == "ring":
+    if series.marker in _RINGS:
+        shape, edge = _RINGS[series.marker]
         return style | {
-            "marker": "o",
+            "marker": shape,
             "markersize": 15,
             "markerfacecolor": "none",
-            "markeredgecolor": INK,
+            "markeredgecolor": edge,
             "zorder": 5,
         }
     if series.marker != "none":
@@ -148,7 +151,7 @@ def draw_plot(axes: Axes, panel: Plot, tag_room: float) -> None:
             placer.avoid_line([(ends[0], y[0]) for ends in series.x_range])
         if series.line == "none":
             for point in zip(x, y, strict=True):
-                placer.avoid(point, 8.5 if series.marker == "ring" else 5.5)
+                placer.avoid(point, 8.5 if series.marker in _RINGS else 5.5)
         elif series.line == "front":
             placer.avoid_line(list(zip(x, y, strict=True)))
         if series.tag:

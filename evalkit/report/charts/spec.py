@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from evalkit.report.wording import compact, usd
 
-LineKind = Literal["solid", "dashed", "dotted", "front", "band", "none"]
-MarkerKind = Literal["filled", "hollow", "ring", "none"]
+LineKind = Literal["solid", "dashed", "dotted", "front", "band", "trust_band", "none"]
+MarkerKind = Literal["filled", "hollow", "ring", "trust_ring", "none"]
 MOST_TAGS = 6  # names written inside a plot; the rest are left to its legend
 
 
@@ -41,8 +41,9 @@ class Row(NamedTuple):
     high: float = nan
     text: str = ""  # the figure in words, at the end of the row
     more: str = ""  # after it, where there is room
-    estimated: bool = False
+    estimated: bool = False  # or otherwise not measured
     faint: bool = False  # it does not pass
+    verdict: str = ""  # last of all, and never left out
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,8 @@ def sizes(facts: Facts) -> Chart:
 
 
 def _verdicts(margin: Margin, reference: str | None) -> str:
-    judged = margin.rows[(margin.rows["variant"] != reference) | (not margin.difference)]
+    trivial = (margin.rows["variant"] == reference) & (margin.rows["verdict"] == "pass") & margin.difference
+    judged = margin.rows[~trivial]
     if not margin.gate:
         return f"The set {margin.set} has no gate."
     words = {
@@ -103,10 +104,11 @@ def _margin_panel(facts: Facts, margin: Margin) -> Rows:
     each: Any
     for each in margin.rows.itertuples():
         shown = margin.show(each)
-        text, more = shown.value, sentences(shown.range and f"({shown.range})", text_of(each.verdict))
+        text, more, verdict = shown.value, shown.range and f"({shown.range})", text_of(each.verdict)
         if margin.difference and each.variant == facts.study.reference and each.value == 0:
-            text, more = "reference", ""
-        rows.append(Row(each.label, facts.hue(each.variant), each.value, each.low, each.high, text, more))
+            text, more, verdict = "reference", "", when(verdict != "pass", verdict)
+        row = Row(each.label, facts.hue(each.variant), each.value, each.low, each.high, text, more)
+        rows.append(row._replace(verdict=verdict))
     what = "Difference from the reference" if margin.difference else "Value"
     label = f"{what} ({margin.unit}); {'lower' if margin.lower_is_better else 'higher'} is better"
     limit = None if margin.bound is None else Limit(margin.bound, "fails the gate", margin.lower_is_better)

@@ -1,0 +1,23 @@
+"""Reading a report as its reader does."""
+
+from bs4 import BeautifulSoup
+
+from evalkit.cost import run_stage
+from evalkit.quality.gates import judge
+from evalkit.report import Report
+from evalkit.study import stored_study
+
+
+def words(element):
+    return " ".join(element.get_text(" ").split())
+
+
+def shown(section):
+    return words(BeautifulSoup(section.body, "html.parser"))
+
+
+def redecided(run, overrides):
+    study = stored_study(run, overrides)
+    run.write_table("gates", judge(run.table("quality"), study.gates, run.table("variants"), study.reference))
+    run_stage(study, run)
+    return Report(study, run)
