@@ -107,9 +107,9 @@ def _part_of_a_week(clock_s: np.ndarray) -> Period:
         )
     own, other = np.where(on_weekend, passes[::-1], passes)
     stands_for = np.where(on_weekend, 2, 5)
-    weekdays = {day % 7 for day in days} & set(range(5))
+    monday_to_friday = any(day % 7 == 0 and day + 4 in days for day in days)
     covers = f"The log covers {show_span(clock_s[-1] - clock_s[0])}"
-    if noon_s is not None and len(weekdays) == 5 and on_weekend.mean() < _IDLE_SHARE:
+    if noon_s is not None and monday_to_friday and on_weekend.mean() < _IDLE_SHARE:
         assumed = (
             "The log runs from Monday to Friday with idle nights, so it is taken as a whole week with an "
             "idle weekend, and that week as repeating all month."

@@ -47,7 +47,10 @@ def without_strays(
 def moment(start: datetime | None, time_s: float) -> str:
     if start is None:
         return f"{time_s:,.0f} s"
-    return (start.replace(tzinfo=None) + timedelta(seconds=time_s)).isoformat(" ", "minutes")
+    at = np.datetime64(start.replace(tzinfo=None)) + np.timedelta64(
+        int(time_s), "s"
+    )  # it may pass the year 9999
+    return str(at.astype("datetime64[m]")).replace("T", " ")
 
 
 def _without_far_ends(time_s: np.ndarray, start: datetime | None) -> slice | None:
@@ -59,7 +62,8 @@ def _without_far_ends(time_s: np.ndarray, start: datetime | None) -> slice | Non
     if not few or not inner_s.any():
         return None
     # The longest gap of a large log is its night or its weekend. That of a small one is chance.
-    unlike_s = max(_LEAST_GAP_S, _UNUSUAL * inner_s.mean(), (1.25 if count >= 1000 else 3) * inner_s.max())
+    margin = 10 if count < 100 else 3 if count < 1000 else 1.25
+    unlike_s = max(_LEAST_GAP_S, _UNUSUAL * inner_s.mean(), margin * inner_s.max())
     far_s = max(unlike_s, LONG_WEEKEND_S)
     trickle = np.count_nonzero((gaps_s > unlike_s) & (gaps_s < 2 * DAY_S)) >= _TRICKLE
     for least_s in (far_s,) if trickle else (far_s, unlike_s):

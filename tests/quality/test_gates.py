@@ -119,3 +119,21 @@ def test_check_warns_where_even_a_perfect_variant_could_not_pass():
     assert size_warning(agreement, 8)
     assert size_warning(agreement, 8, windows=True) is None
     assert "2 windows" in size_warning(Gate(set="s", metric="perplexity", within="2%"), 1, windows=True)
+
+
+@pytest.mark.parametrize(
+    ("figures", "bound", "relax"),
+    [
+        (row("accuracy", 0.8, 0.7, 0.9, -0.01, -0.0255, 0.01), {"within": "2%"}, "gates.0.within=3.2%"),
+        (row("accuracy", 0.8, 0.719, 0.9), {"at_least": 0.9}, "gates.0.at_least=0.71"),
+        (row("cosine_to_reference", 0.9988, 0.99871, 0.9989), {"at_least": 0.999}, "gates.0.at_least=0.9987"),
+        (row("kl_divergence", 2e-5, 1e-5, 3.01e-5), {"at_most": 0}, "gates.0.at_most=0.000031"),
+        (row("flip_rate", 0.98, 0.9, 0.9941), {"at_most": 0.1}, "gates.0.at_most=0.995"),
+        (row("flip_rate", 1, 0.9, 1), {"at_most": 0.1}, None),
+        (row("spearman", 0.1, -0.1, 0.3), {"at_least": 0.5}, None),
+        (row("accuracy", 0.9), {"at_least": 0.1}, None),
+    ],
+)
+def test_a_looser_gate_is_offered_only_where_a_study_takes_it_and_it_passes(figures, bound, relax):
+    offered = verdict(figures, **bound).relax
+    assert offered == relax if relax else pd.isna(offered)

@@ -80,7 +80,7 @@ def test_every_item_is_kept_and_each_set_gets_a_default_gate(run):
     assert list(gates["metric"]) == ["perplexity", "accuracy", "exact_match", "accuracy"]
     assert figure(gates, "cause", set="triage") == "weak_reference"  # an untrained model only guesses
     totals = run.table("quality").groupby("set")["total"].max()
-    assert totals["prompts"] == 12 and totals["triage"] > 40 and totals["docs"] > 100
+    assert totals["prompts"] == 12 and totals["triage"] == 40 and totals["docs"] > 100
 
 
 def test_divergence_is_exact_over_the_whole_vocabulary():
