@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from evalkit.api import Folder, folder_name
-from evalkit.compare import require_results
+from evalkit.compare import has_results, require_results
 from evalkit.errors import InputError
 from evalkit.files import atomic, locked
 from evalkit.opening import holding
@@ -67,11 +67,13 @@ def recording(study: Study, out: Folder | None, keep: int | None = None) -> Iter
 def baseline_of(study: Study, out: Folder | None) -> Iterator[Run | None]:
     """The study's baseline, safe from removal: for good, unless it was named as `latest`."""
     given = Path(study.baseline or "")
-    first_run = given.resolve() == home_of(study).resolve() / LATEST and not given.exists()
-    if not study.baseline or first_run:
+    folder: Path | None = given.resolve()
+    if folder == home_of(study).resolve() / LATEST and not given.exists():
+        folder = _newest_with_results(home_of(study), out)
+    if not (study.baseline and folder):
         yield None
         return
-    baseline = Run(given.resolve())
+    baseline = Run(folder)
     if out and Run(out).path.resolve() == baseline.path:
         raise InputError(f"baseline: {given} is this run's own folder. Run into another.")
 
@@ -88,6 +90,16 @@ def baseline_of(study: Study, out: Folder | None) -> Iterator[Run | None]:
         if removable and given.name != LATEST:
             (baseline.path / PIN).touch()
         yield baseline
+
+
+def _newest_with_results(home: Path, out: Folder | None) -> Path | None:
+    """Runs that stop short of a report, as with `--only quality`, never become `latest`."""
+    for folder in reversed(dated_runs(home.resolve()) if home.is_dir() else []):
+        with contextlib.suppress(InputError):  # a damaged one
+            other = not out or Run(out).path.resolve() != folder
+            if other and _state(folder) != "running" and has_results(Run(folder)):
+                return folder
+    return None
 
 
 def _is_history(home: Path) -> bool:

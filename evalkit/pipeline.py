@@ -39,7 +39,7 @@ def run_study(
     against the study's `baseline`: see comparison.json. With `ray`, an address, that cluster measures.
     `trust` vouches for `out`, and for a run folder that holds the study file.
     """
-    stages, request = _stages(only), make_request(study, overrides)
+    stages, request = stages_in(only), make_request(study, overrides)
     if out:
         check_folder(Run(out), on_cluster=bool(ray))
     if not trust:
@@ -120,7 +120,7 @@ def decide(run_dir: Folder, overrides: Overrides = None, *, trust: bool = False)
     return open_run(run.path)
 
 
-def _stages(only: Sequence[str] | str) -> list[str]:
+def stages_in(only: Sequence[str] | str) -> list[str]:
     names = [name.strip().lower() for name in (only.split(",") if isinstance(only, str) else only)]
     for name in names:
         if name not in STAGES:

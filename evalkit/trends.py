@@ -19,10 +19,12 @@ from evalkit.files import atomic
 from evalkit.report import palette
 from evalkit.run import Run
 from evalkit.units import show_usd
+from evalkit.what_if import changed_since, own_result
 
 CHARTED_RUNS = 60
 _SIGNATURE = '<meta name="generator" content="evalkit">'
 _COST = "Dollars a month, as recommended"
+_WHY_NONE = {"none_passes": "no candidate passes", "inconclusive": "no candidate is known to pass"}
 _SPEEDS = {
     ("single", "decode_tokens_per_s"): "Decode tokens/s, one client",
     ("bulk", "requests_per_s"): "Requests/s at full load",
@@ -71,7 +73,7 @@ def _started(folder: Path) -> datetime:
 
 def _side(folder: Path) -> Side | None:
     try:
-        return Side(Run(folder))
+        return Side(Run(folder), as_run=True)
     except (InputError, OSError, ValueError, KeyError):  # one damaged run is no reason to lose the page
         return None
 
@@ -82,13 +84,16 @@ def _row(listed: Listed) -> dict[str, Any]:
     if listed.state != "complete":
         return row
     try:
-        decision, cost, variants = run.decision, run.table("cost"), run.table("variants")
-        usd = cost.loc[cost["candidate"] == decision["recommended"], "usd_per_month"].dropna()
+        own = own_result(run)
+        decision, cost, variants = own.decision, own.table("cost"), run.table("variants")
+        usd = cost.loc[cost["candidate"] == decision.get("recommended"), "usd_per_month"].dropna()
         return row | {
-            "answer": decision["recommended"] or decision["status"].replace("_", " "),
+            "answer": decision.get("recommended"),
+            "why_none": _WHY_NONE.get(decision.get("status", ""), "it was not priced"),
+            "what_if": changed_since(run),
             "cost": show_usd(usd.iloc[0]) if len(usd) else "",
             "failed": variants.loc[variants["status"] == "failed", "variant"].tolist(),
-            "comparison": stored_comparison(run),
+            "comparison": stored_comparison(own),
         }
     except (InputError, OSError, ValueError, KeyError):
         return row | {"state": "damaged"}
@@ -98,10 +103,12 @@ def trends(sides: list[Side]) -> dict[str, dict[str, list[Point]]]:
     """By the chart's title and the line's name."""
     found: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     bases: dict[str, list[Any]] = defaultdict(list)
-    question = 0
+    question = breaks = 0
     for index, side in enumerate(sides):
         question += bool(index and question_differences(sides[index - 1], side))
-        for title, line, basis, figures in _figures(side, question):
+        if not side.winner:
+            breaks += 1  # so that no line is drawn across a run without a recommendation
+        for title, line, basis, figures in _figures(side, (question, breaks)):
             if basis not in bases[title][-1:]:
                 bases[title].append(basis)
             if pd.notna(figures[0]):
@@ -109,7 +116,7 @@ def trends(sides: list[Side]) -> dict[str, dict[str, list[Point]]]:
     return found
 
 
-def _figures(side: Side, question: int) -> Iterator[tuple[str, str, Any, list[float]]]:
+def _figures(side: Side, question: tuple[int, int]) -> Iterator[tuple[str, str, Any, list[float]]]:
     if winner := side.winner:
         usd = [winner[f"usd_per_month{end}"] for end in ("", "_low", "_high")]
         yield _COST, "", question, usd
@@ -117,7 +124,7 @@ def _figures(side: Side, question: int) -> Iterator[tuple[str, str, Any, list[fl
     for row in side.tables["quality"].itertuples():
         if (row.set, row.metric) in gated:
             # Without its interval: that is for the choice of items, which is the same in every run.
-            basis = side.data(row.set), side.sample(row.set)
+            basis = side.material(row.set), side.sample(row.set)
             yield f"{row.metric} on {row.set}", row.variant, basis, [row.value] * 3
     for row in side.tables["speed"].itertuples():
         if title := _SPEEDS.get((row.scenario, row.metric)):

@@ -1,6 +1,7 @@
 """The commands that take a study from its file to its report."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,12 +11,20 @@ import typer
 if TYPE_CHECKING:
     from evalkit.run import Run
 
+_MOST_CANDIDATES = 10  # on the console; a price list can bring hundreds
 StudyFile = Annotated[str, typer.Argument(help="A study file, or a ready study's name, such as quickstart.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key; it may be dotted.")
 ]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Let a run folder that you did not make run the code that it names.")
+]
+Strict = Annotated[
+    bool,
+    typer.Option(
+        "--strict",
+        help="Exit with 4 if nothing is recommended, a gate cannot be judged, or nothing compares.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -31,12 +40,14 @@ def run(
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster: HOST:PORT, or auto.")
     ] = None,
+    strict: Strict = False,
     trust: Trust = False,
 ) -> None:
     """Run a study's notebooks, and write its report."""
-    from evalkit.cli.upkeep import REGRESSION, show_comparison
+    from evalkit.cli.upkeep import NO_ANSWER, REGRESSION, show_comparison
     from evalkit.compare import stored_comparison
-    from evalkit.pipeline import run_study
+    from evalkit.pipeline import run_study, stages_in
+    from evalkit.strict import objections
     from evalkit.study import parse_overrides
 
     named = {"baseline": str(baseline.expanduser().absolute())} if baseline else {}
@@ -46,19 +57,51 @@ def run(
     if comparison := stored_comparison(results):
         show_comparison(comparison)
     show_answer(results)
+    unmet = strict and _show_objections(objections(results, stages_in(only), against_baseline=True))
     if (results.table("variants")["status"] == "failed").any():
         raise typer.Exit(1)
     if comparison and comparison.regressions:
         raise typer.Exit(REGRESSION)
+    if unmet:
+        raise typer.Exit(NO_ANSWER)
 
 
 def decide(
-    run_dir: Annotated[Path, typer.Argument(metavar="RUN")], settings: Settings = None, trust: Trust = False
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN")],
+    settings: Settings = None,
+    strict: Strict = False,
+    trust: Trust = False,
 ) -> None:
     """Redo gates, cost and report in a run folder. No model is loaded."""
     from evalkit import pipeline
+    from evalkit.cli.upkeep import NO_ANSWER
+    from evalkit.strict import objections
 
-    show_answer(pipeline.decide(run_dir, settings, trust=trust))
+    results = pipeline.decide(run_dir, settings, trust=trust)
+    show_answer(results)
+    if strict and _show_objections(objections(results)):
+        raise typer.Exit(NO_ANSWER)
+
+
+def _show_objections(objections: list[str]) -> bool:
+    for text in objections:
+        typer.echo(f"--strict: {text}", err=True)
+    return bool(objections)
+
+
+def _gates_not_passed(results: "Run") -> Iterator[str]:
+    """Every quality gate, since a run without costs has no other answer. Then what else a candidate failed."""
+    gates, cost = results.table("gates"), results.table("cost")
+    several = gates["machine"].nunique() > 1
+    for verdict, words in (("fail", "fails"), ("inconclusive", "is inconclusive on")):
+        for row in gates[gates["verdict"] == verdict].to_dict("records"):
+            who = f"{row['variant']} on {row['machine']}" if several else row["variant"]
+            yield f"{who} {words} the quality gate on {row['set']}: {row.get('reason') or row['metric']}"
+    failed = cost[(cost["verdict"] == "fail") & (cost["failed_gate"] != "quality")]
+    for row in failed.head(_MOST_CANDIDATES).to_dict("records"):
+        yield f"{row['candidate']} fails the {row['failed_gate']} gate: {row['reason']}"
+    if len(failed) > _MOST_CANDIDATES:
+        yield f"cost.csv has {len(failed) - _MOST_CANDIDATES:,} more that fail."
 
 
 def show_answer(results: "Run") -> None:
@@ -67,6 +110,8 @@ def show_answer(results: "Run") -> None:
         typer.echo(
             f"{row.variant} {'was ' if row.status == 'skipped' else ''}{row.status}: {row.error}", err=True
         )
+    for line in _gates_not_passed(results):
+        typer.echo(line)
     if decision := results.decision:
         typer.echo(f"\n{decision['reason']}")
         for warning in [

@@ -14,7 +14,7 @@ from evalkit.units import parse_duration_s, show_bytes, show_duration
 if TYPE_CHECKING:
     from evalkit.compare import Comparison
 
-REGRESSION = 3
+REGRESSION, NO_ANSWER = 3, 4
 _TITLES = {"quality": "Quality", "speed": "Speed", "cost": "Cost", "materials": "Bill of materials"}
 _VERDICTS = ("regression", "not confirmed", "not compared", "better", "changed")
 
@@ -40,7 +40,7 @@ def compare(
 
 
 def show_comparison(comparison: "Comparison") -> None:
-    lines = [f"Compared with {comparison.old}"]
+    lines = [f"Compared with {comparison.old}", *comparison.notes]
     for area, title in _TITLES.items():
         own = [change for change in comparison.changes if change.area == area]
         if not own and area != "materials":

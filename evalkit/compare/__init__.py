@@ -2,7 +2,7 @@
 
 from evalkit.compare.baseline import check_against, forget_comparison, stored_comparison
 from evalkit.compare.changes import Change, Comparison
-from evalkit.compare.runs import compare_runs, require_results
+from evalkit.compare.runs import compare_runs, has_results, require_results
 
 __all__ = [
     "Change",
@@ -10,6 +10,7 @@ __all__ = [
     "check_against",
     "compare_runs",
     "forget_comparison",
+    "has_results",
     "require_results",
     "stored_comparison",
 ]

@@ -21,16 +21,17 @@ def check_against(
     """
     if not has_results(run):
         return None
-    comparison = compare_runs(baseline, run)
+    comparison = compare_runs(baseline, run, as_run=True)
     if (again := comparison.stages_to_repeat) and again <= set(stages):
         for stage in again:
             run.forget_work(stage)
         repeat(again)
-        comparison = compare_runs(baseline, run, first=comparison)
+        comparison = compare_runs(baseline, run, first=comparison, as_run=True)
     write_json(run.path / FILE, comparison.dump())
     found = comparison.regressions
-    text = f"Against the baseline {Path(comparison.old).name}: {comparison.headline}"
-    run.set_notes("baseline", [Note(f"{text} {found[0].text}" if found else text, warning=bool(found))])
+    headline = f"Against the baseline {Path(comparison.old).name}: {comparison.headline}"
+    text = " ".join([headline, *(change.text for change in found[:1]), *comparison.notes])
+    run.set_notes("baseline", [Note(text, warning=bool(found) or comparison.is_empty)])
     return comparison
 
 

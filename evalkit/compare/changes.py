@@ -1,7 +1,7 @@
 """What a comparison finds, and the rule that tells a change from chance."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from math import isfinite
 from typing import Any, Literal, NamedTuple
 
@@ -37,18 +37,22 @@ class Difference(NamedTuple):
     freedom: float
     least: float  # the smallest loss that matters
     evident: bool = False  # shown in some other way than by its error
+    sample: str = ""  # what it was taken on; there, the very same loss and error are the same test over again
 
 
 def judge(differences: Sequence[Difference]) -> list[Change]:
     """One family of comparisons, which share a 2.5% chance of a false alarm among them (Bonferroni).
 
-    Figures that did not move at all could not have raised one, so they take no share.
+    Figures that did not move at all could not have raised one, so they take no share. Nor do repeats.
     """
     from scipy.special import stdtrit
 
-    chance = TAIL / max(sum(each.loss != 0 for each in differences), 1)
+    tests = {
+        (each.sample or index, each.loss, each.error) for index, each in enumerate(differences) if each.loss
+    }
+    chance = TAIL / max(len(tests), 1)
     judged = []
-    for change, loss, error, freedom, least, evident in differences:
+    for change, loss, error, freedom, least, evident, _ in differences:
         sure = evident or abs(loss) > error * stdtrit(freedom, 1 - chance)
         if loss == 0 or abs(loss) < least:
             judged.append(change)
@@ -98,6 +102,11 @@ class Comparison:
     old: str  # the two run folders
     new: str
     changes: list[Change]
+    notes: list[str] = field(default_factory=list)  # on what was compared, such as that a side is a what-if
+
+    @property
+    def is_empty(self) -> bool:
+        return all(change.verdict == "not compared" or change.area == "materials" for change in self.changes)
 
     @property
     def regressions(self) -> list[Change]:
@@ -113,7 +122,7 @@ class Comparison:
         caveat = f" Not everything could be compared: see {_listed(gaps)}." if gaps else ""
         if areas := list(dict.fromkeys(change.area for change in self.regressions)):
             return f"Regression in {_listed(areas)}.{caveat}"
-        if all(change.verdict == "not compared" or change.area == "materials" for change in self.changes):
+        if self.is_empty:
             return "Nothing could be compared."
         return f"No regression.{caveat}"
 
@@ -122,4 +131,5 @@ class Comparison:
 
     @classmethod
     def restore(cls, dumped: dict[str, Any]) -> "Comparison":
-        return cls(dumped["old"], dumped["new"], [Change(**change) for change in dumped["changes"]])
+        changes = [Change(**change) for change in dumped["changes"]]
+        return cls(dumped["old"], dumped["new"], changes, dumped.get("notes", []))

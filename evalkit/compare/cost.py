@@ -27,7 +27,9 @@ def question_differences(old: Side, new: Side) -> list[str]:
     if traffic[0] != traffic[1] or old.request_sizes != new.request_sizes:
         keys.append("workload")
     gated = {gate.set for gate in old.study.gates} & {gate.set for gate in new.study.gates}
-    if any((old.data(name), old.sample(name)) != (new.data(name), new.sample(name)) for name in gated):
+    if any(
+        (old.material(name), old.sample(name)) != (new.material(name), new.sample(name)) for name in gated
+    ):
         keys.append("gated data")
     return keys
 
@@ -79,6 +81,8 @@ def _worse(change: Change, old: Side, new: Side, measured: list[Change]) -> Chan
         or (now["verdict"], now["failed_gate"]) == ("fail", "memory")
     ):
         cause = f"{name} no longer passes on {now['failed_gate']}."
+    elif (now["verdict"], now["failed_gate"]) == ("fail", "errors"):
+        cause, noise_from = f"{name} no longer passes on errors.", "speed"
     elif _has_risen(_unit_price(before), _unit_price(now)):
         cause = f"The price of {name} has risen."
     else:

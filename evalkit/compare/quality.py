@@ -1,4 +1,4 @@
-"""What changed in quality. A set is compared only where both runs asked it in the same way."""
+"""What changed in quality: on the same items, however they were asked, and in the gates' verdicts."""
 
 from collections.abc import Iterator
 from math import hypot, inf, isfinite
@@ -7,8 +7,10 @@ from typing import Any
 import pandas as pd
 
 from evalkit.compare.changes import Change, Difference, judge
-from evalkit.compare.paired import Shift, paired_shift, shared_items
+from evalkit.compare.paired import Shift, paired_shift
+from evalkit.compare.sets import Scores, SetPair, pair_sets
 from evalkit.compare.sides import Pair, Side
+from evalkit.quality import gates as gating
 from evalkit.quality.summary import NOT_FINITE
 from evalkit.stats.interval import student_t
 from evalkit.study.sets import EVALUATE_PREFIX, LOWER_IS_BETTER, Gate
@@ -24,30 +26,31 @@ _OF_THE_REFERENCE = ("kl_divergence", "top1_agreement", "cosine_to_reference", "
 
 
 def compare_quality(old: Side, new: Side, pairs: list[Pair]) -> list[Change]:
-    if not (old.study.sets or new.study.sets):
-        return []
-    changes: list[Change] = []
-    differences: list[Difference] = []
-    for name in dict.fromkeys(spec.name for side in (old, new) for spec in side.study.sets):
-        if obstacle := _obstacle(old, new, name):
-            changes.append(Change("quality", "not compared", f"{name}: {obstacle}"))
-            continue
-        for pair in pairs:
-            for found in _on_set(old, new, pair, name):
-                if isinstance(found, Difference):
-                    differences.append(found)
-                else:
-                    changes.append(found)
-            changes += _gates(old, new, pair, name)
-    return [*judge(differences), *dict.fromkeys(changes)]
+    found = [each for sets in pair_sets(old, new) for each in _on_set(old, new, pairs, sets)]
+    changes = (each for each in found if isinstance(each, Change))
+    return [*judge([each for each in found if isinstance(each, Difference)]), *dict.fromkeys(changes)]
 
 
-def _obstacle(old: Side, new: Side, name: str) -> str:
-    before, after = old.data(name), new.data(name)
-    if not (before and after):
-        return f"it was not scored in the {'new' if before else 'old'} run."
-    keys = [key for key in before if before[key] != after[key]]
-    return f"the runs differ in its {', '.join(keys)}." if keys else ""
+def _gap(subject: str, why: str) -> Change:
+    return Change("quality", "not compared", f"{subject}: {why}")
+
+
+def _on_set(old: Side, new: Side, pairs: list[Pair], sets: SetPair) -> Iterator[Difference | Change]:
+    if sets.obstacle:
+        yield _gap(sets.new, sets.obstacle)
+        return
+    data = new.manifest["data"][sets.new]
+    if not data["labelled"] and data["kind"] != "text" and set(sets.differences) - {"content"}:
+        yield _gap(
+            sets.new, "it has no labels, so a loss from its new prompt that the reference shares cannot show."
+        )
+    for pair in pairs:
+        scores = Scores(old, new, pair, sets)
+        if scores.has_common_ground:
+            yield from _figures(scores)
+            yield from _gates(scores)
+        elif scores.before and scores.after:
+            yield _gap(sets.new, "the runs differ in its content, and share no item.")
 
 
 def _noise_from(new: Side, pair: Pair, of_the_reference: bool) -> str:
@@ -56,52 +59,60 @@ def _noise_from(new: Side, pair: Pair, of_the_reference: bool) -> str:
     return "quality" if any(each.endpoint and each.name in involved for each in new.study.variants) else ""
 
 
-def _on_set(old: Side, new: Side, pair: Pair, name: str) -> Iterator[Difference | Change]:
-    sides = ((old, pair.old), (new, pair.new))
-    before, after = (_figures(side.rows("quality", place), name) for side, place in sides)
-    records = [side.rows(side.items, place) for side, place in sides]
-    items = shared_items(*(each[each["set"] == name] if len(each) else each for each in records))
-    recut = "nll" in items[0] and not _same_windows(old, new, pair, *items)
-    for metric in [metric for metric in before if metric in after and _is_watched(new, name, metric)]:
+def _figures(scores: Scores) -> Iterator[Difference | Change]:
+    old, new, pair, name = scores.old, scores.new, scores.pair, scores.sets.new
+    for metric, before in scores.before.items():
+        if pd.isna(before["value"]) or not _is_watched(new, name, metric):
+            continue
         relative = _is_of_the_reference(new, name, metric)
-        if pd.isna(before[metric]["value"]):
-            continue
-        if pd.isna(after[metric]["value"]):
-            yield _lost(pair, name, after[metric])
-            continue
-        if relative and (pair.old.variant, pair.new.variant) == (old.study.reference, new.study.reference):
+        if metric not in scores.after:
+            if new.variants[pair.new]["status"] == "ok":  # or else that is the finding
+                yield _gap(f"{name}, {pair.label}", f"the new run has no {metric}.")
+        elif pd.isna(scores.after[metric]["value"]):
+            yield _lost(pair, name, scores.after[metric])
+        elif relative and (pair.old.variant, pair.new.variant) == (old.study.reference, new.study.reference):
             continue  # it is like itself
-        if relative and old.content(old.study.reference) != new.content(new.study.reference):
-            why = "the reference is another, so likeness to it does not compare."
-            yield Change("quality", "not compared", f"{name}: {why}")
-            continue
-        if recut and metric != "bits_per_byte":
-            why = "its tokens are not the same, so only bits_per_byte compares."
-            yield Change("quality", "not compared", f"{name}, {pair.label}: {why}")
-            continue
-        # The records hold a retrieval set's queries, and its cosine is of the documents too.
-        whole = len(records[0]) and before[metric]["n"] <= (records[0]["set"] == name).sum()
-        shift = paired_shift(metric, *items) if whole and not recut else None
-        basis = f"on {len(items[0]):,} shared {'windows' if 'nll' in items[0] else 'items'}"
-        if shift is None:
-            if old.sample(name) != new.sample(name):
-                why = "the runs scored different items, and it cannot be taken on those that they share."
-                yield Change("quality", "not compared", f"{name}, {metric}: {why}")
-                continue
-            shift, basis = _unpaired(before[metric], after[metric]), "unpaired"
-        if isfinite(shift.new - shift.old):
-            figures = " to ".join(show_number(value, 4) for value in shift[:2])
-            text = f"{pair.label}: {metric} on {name} went from {figures} ({basis})."
-            change = Change(
-                "quality", "same", text, pair.new.variant, metric, float(shift.old), float(shift.new),
-                _noise_from(new, pair, relative),
-            )  # fmt: skip
-            loss = (shift.new - shift.old) * (1 if _less_is_better(new, name, metric) else -1)
-            yield Difference(change, loss, shift.error, shift.freedom, _least(new, name, metric, shift.old))
+        elif relative and old.content(old.study.reference) != new.content(new.study.reference):
+            yield _gap(name, "the reference is another, so likeness to it does not compare.")
+        elif scores.is_recut and metric != "bits_per_byte":
+            yield _gap(
+                f"{name}, {pair.label}", "its tokens are not the same, so only bits_per_byte compares."
+            )
+        elif not (shifts := _shifts(scores, metric)):
+            why = "the runs scored different items, and it cannot be taken on those that they share."
+            yield _gap(f"{name}, {metric}", why)
+        else:
+            basis = min(shifts, key=lambda each: shifts[each].error if isfinite(shifts[each].error) else inf)
+            yield _difference(scores, metric, shifts[basis], basis, relative)
 
 
-def _figures(rows: pd.DataFrame, name: str) -> dict[str, dict[str, Any]]:
-    return {row["metric"]: row for row in rows.to_dict("records") if row["set"] == name}
+def _shifts(scores: Scores, metric: str) -> dict[str, Shift]:
+    """The sound ways to take the change. Two samples of one file compare also where they hardly overlap."""
+    before, after, items = scores.before[metric], scores.after[metric], scores.items
+    # The records hold a retrieval set's queries, and its cosine is of the documents too.
+    itemized = before["n"] <= len(scores.records[0]) and not (scores.is_recut or scores.has_unknown_groups)
+    shifts = {}
+    if itemized and (shift := paired_shift(metric, *items)):
+        shifts[f"on {len(items[0]):,} shared {'windows' if 'nll' in items[0] else 'items'}"] = shift
+    overlap = len(items[0]) / max(min(map(len, scores.records)), 1)
+    if (scores.sets.same_file or scores.same_items) and (not shifts or overlap < 0.5):
+        shifts["unpaired"] = _unpaired(before, after, scores.same_items)
+    return {basis: shift for basis, shift in shifts.items() if isfinite(shift.new - shift.old)}
+
+
+def _difference(scores: Scores, metric: str, shift: Shift, basis: str, relative: bool) -> Difference:
+    new, pair, name = scores.new, scores.pair, scores.sets.new
+    figures = " to ".join(show_number(value, 4) for value in shift[:2])
+    if keys := scores.sets.differences:
+        basis += f"; the set differs in {', '.join(keys)}"
+    text = f"{pair.label}: {metric} on {name} went from {figures} ({basis})."
+    change = Change(
+        "quality", "same", text, pair.new.variant, metric, float(shift.old), float(shift.new),
+        _noise_from(new, pair, relative),
+    )  # fmt: skip
+    loss = (shift.new - shift.old) * (1 if _less_is_better(new, name, metric) else -1)
+    least = _least(new, name, metric, shift.old)
+    return Difference(change, loss, shift.error, shift.freedom, least, sample=name)
 
 
 def _lost(pair: Pair, name: str, row: dict[str, Any]) -> Change:
@@ -134,18 +145,10 @@ def _is_of_the_reference(new: Side, name: str, metric: str) -> bool:
     return metric in _OF_THE_REFERENCE or unlabelled_answers
 
 
-def _same_windows(old: Side, new: Side, pair: Pair, before: pd.DataFrame, after: pd.DataFrame) -> bool:
-    """Windows go by number, which means the same text only where it was cut at the same places."""
-    ours, theirs = old.entry(pair.old.variant).get("tokenizer"), new.entry(pair.new.variant).get("tokenizer")
-    if ours and theirs and ours["sha256"] == theirs["sha256"]:
-        return True
-    return all((before[size] == after[size]).all() for size in ("tokens", "bytes"))
-
-
-def _unpaired(old: dict[str, Any], new: dict[str, Any]) -> Shift:
+def _unpaired(old: dict[str, Any], new: dict[str, Any], same_items: bool) -> Shift:
     """Where the reference scored the same in both runs, the distances from it have the narrower intervals."""
     ends = ("low", "high")
-    if abs((old["value"] - old["delta"]) - (new["value"] - new["delta"])) < 1e-9:
+    if same_items and abs((old["value"] - old["delta"]) - (new["value"] - new["delta"])) < 1e-9:
         ends = ("delta_low", "delta_high")
     errors = ((row[ends[1]] - row[ends[0]]) / 2 / student_t(inf) for row in (old, new))
     return Shift(old["value"], new["value"], hypot(*errors), inf)
@@ -161,19 +164,35 @@ def _least(new: Side, name: str, metric: str, level: float) -> float:
     return min([least, *margins])
 
 
-def _gates(old: Side, new: Side, pair: Pair, name: str) -> Iterator[Change]:
+def _gates(scores: Scores) -> Iterator[Change]:
     """From a pass to a failure, a whole interval has crossed the margin, which needs no further test."""
-    if old.sample(name) != new.sample(name) or "rule" not in old.tables["gates"]:
-        return
-    before = {
-        (row.metric, row.rule): row.verdict
-        for row in old.rows("gates", pair.old).itertuples()
-        if row.set == name
-    }
-    for row in new.rows("gates", pair.new).itertuples():
-        if row.set == name and (was := before.get((row.metric, row.rule), row.verdict)) != row.verdict:
-            text = f"{pair.label}: the gate on {name} ({row.metric} {row.rule}) went from {was} to {row.verdict}."
+    new, pair, name = scores.new, scores.pair, scores.sets.new
+    rows = [row for row in new.rows("gates", pair.new).to_dict("records") if row["set"] == name]
+    for gate in (gate for gate in new.study.gates if gate.set == name):
+        now, was = _verdict(rows, gate), _old_verdict(scores, gate)
+        if now and was and was != now:
+            text = f"{pair.label}: the gate on {name} ({gate.metric} {gate.rule}) went from {was} to {now}."
             yield Change(
-                "quality", "regression" if (was, row.verdict) == ("pass", "fail") else "changed", text,
-                pair.new.variant, row.metric, noise_from=_noise_from(new, pair, True),
+                "quality", "regression" if (was, now) == ("pass", "fail") else "changed", text,
+                pair.new.variant, gate.metric, noise_from=_noise_from(new, pair, True),
             )  # fmt: skip
+
+
+def _verdict(rows: list[dict[str, Any]], gate: Gate) -> str | None:
+    return next(
+        (row["verdict"] for row in rows if (row["metric"], row.get("rule")) == (gate.metric, gate.rule)), None
+    )
+
+
+def _old_verdict(scores: Scores, gate: Gate) -> str | None:
+    """A gate that is new, or was edited, is put to the old run's figures."""
+    old, place, name = scores.old, scores.pair.old, scores.sets.old
+    if stored := _verdict(
+        [row for row in old.rows("gates", place).to_dict("records") if row["set"] == name], gate
+    ):
+        return stored
+    if gate.metric not in scores.before:
+        return None
+    asked = [gate.model_copy(update={"set": name})]
+    judged = gating.judge(old.tables["quality"], asked, old.tables["variants"], old.study.reference or "")
+    return _verdict(old.rows(judged, place).to_dict("records"), gate)

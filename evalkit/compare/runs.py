@@ -9,6 +9,7 @@ from evalkit.compare.speed import compare_speed
 from evalkit.errors import InputError
 from evalkit.run import Run
 from evalkit.study import stored_study
+from evalkit.what_if import changed_since
 
 
 def has_results(run: Run) -> bool:
@@ -23,11 +24,14 @@ def require_results(run: Run) -> None:
         raise InputError(f"{run.path} has no results to compare. Give a run that has finished.")
 
 
-def compare_runs(old: Run, new: Run, first: Comparison | None = None) -> Comparison:
-    """`first` is what was found before the suspects in `new` were measured again."""
+def compare_runs(old: Run, new: Run, first: Comparison | None = None, *, as_run: bool = False) -> Comparison:
+    """`first` is what was found before the suspects in `new` were measured again.
+
+    With `as_run`, the old run counts with its own result, whatever `decide` has made of it since.
+    """
     for run in (old, new):
         require_results(run)
-    before, after = Side(old), Side(new)
+    before, after = Side(old, as_run=as_run), Side(new)
     pairs = pair_up(before, after, same_question=not question_differences(before, after))
     measured = [
         *_losses(before, after, pairs),
@@ -35,7 +39,20 @@ def compare_runs(old: Run, new: Run, first: Comparison | None = None) -> Compari
         *confirmed(compare_speed(before, after, pairs), first, "speed"),
     ]
     cost = confirmed(compare_cost(before, after, measured), first, "cost")
-    return Comparison(str(old.path), str(new.path), [*measured, *cost, *compare_materials(before, after)])
+    changes = [*measured, *cost, *compare_materials(before, after)]
+    notes = [*_what_if("old", old, as_run), *_what_if("new", new, False)]
+    return Comparison(str(old.path), str(new.path), changes, notes)
+
+
+def _what_if(which: str, run: Run, as_run: bool) -> list[str]:
+    if not (keys := changed_since(run)):
+        return []
+    used = (
+        "Its own result was compared, not that what-if."
+        if as_run
+        else "That what-if was compared, not its own result."
+    )
+    return [f"The {which} run was decided again, with a change to {', '.join(keys)}. {used}"]
 
 
 def _losses(old: Side, new: Side, pairs: list[Pair]) -> list[Change]:

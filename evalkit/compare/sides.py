@@ -8,6 +8,7 @@ import pandas as pd
 
 from evalkit.run import TABLES, Run
 from evalkit.study import stored_study
+from evalkit.what_if import own_result
 
 _CHOOSING_ITEMS = {"name", "path", "limit", "order", "metrics"}  # no item's result depends on these
 
@@ -18,10 +19,12 @@ class Place(NamedTuple):
 
 
 class Side:
-    def __init__(self, run: Run) -> None:
-        self.run, self.study, self.manifest = run, stored_study(run), run.manifest
-        self.tables = {name: run.table(name) for name in TABLES}
-        self.decision = run.decision
+    def __init__(self, run: Run, *, as_run: bool = False) -> None:
+        """With `as_run`, what a later `decide` changed is left aside."""
+        decided = own_result(run) if as_run else run
+        self.run, self.study, self.manifest = run, stored_study(decided), decided.manifest
+        self.tables = {name: (decided if name in ("gates", "cost") else run).table(name) for name in TABLES}
+        self.decision = decided.decision
         self.variants: dict[Place, dict[str, Any]] = {
             Place(row["variant"], row["machine"]): row for row in self.tables["variants"].to_dict("records")
         }
@@ -59,6 +62,14 @@ class Side:
         content = self.manifest["data"][name]["sha256"]
         return {"content": content, **spec.model_dump(exclude=_CHOOSING_ITEMS), "examples": examples}
 
+    def material(self, name: str) -> dict[str, Any]:
+        """The items themselves, however they are asked."""
+        return {key: value for key, value in self.data(name).items() if key in ("content", "kind", "window")}
+
+    def reads_windows(self, name: str) -> bool:
+        quality = self.tables["quality"]
+        return bool(((quality["set"] == name) & (quality["metric"] == "bits_per_byte")).any())
+
     def sample(self, name: str) -> tuple[Any, ...]:
         """Which of a set's items were scored."""
         spec = next(spec for spec in self.study.sets if spec.name == name)
@@ -68,7 +79,7 @@ class Side:
     def request_sizes(self) -> tuple[Any, ...]:
         """What the timed requests were drawn from."""
         workload = self.study.workload
-        prompts = self.data(workload.prompts) if workload.prompts else None
+        prompts = self.material(workload.prompts) if workload.prompts else None
         log = self.manifest.get("traffic", {}).get("sha256")
         return workload.input_tokens, workload.output_tokens, prompts, log, workload.columns
 

@@ -45,18 +45,33 @@ def _windows(spec, loss, noise, _):
 
 def _margins(spec, loss, noise, sampled):
     """How far the right answer is ahead on each item."""
-    ease = np.random.default_rng(0).normal(0.5, 1, spec.limit)
-    return ease - loss + loss**0.5 * noise().normal(size=spec.limit) / 2 + sampled(spec.limit)
+    size = _group_size(spec)
+    count = spec.limit // size
+    ease = np.random.default_rng(0).normal(0.5, 1, count) - 2 * (
+        "confusing" in f"{spec.template} {spec.system}"
+    )
+    return np.repeat(ease - loss + loss**0.5 * noise().normal(size=count) / 2 + sampled(count), size)
+
+
+def _group_size(spec):
+    """Items of a group, like questions on one passage, are right or wrong together."""
+    return 20 if "group" in spec.columns else 1
 
 
 def _choices(spec, *how):
-    items = [ChoiceItem(str(n), str(n), f"q{n}", f"q{n}", ("a", "b"), 0) for n in range(spec.limit)]
+    items = [
+        ChoiceItem(str(n), str(n // _group_size(spec)), f"q{n}", f"q{n}", ("a", "b"), 0)
+        for n in range(spec.limit)
+    ]
     logprobs = [np.array([margin - 9, -9]) for margin in _margins(spec, *how)]
     return items, Scored(pd.DataFrame({"item": [item.id for item in items], "logprobs": logprobs}))
 
 
 def _classes(spec, *how):
-    items = [ClassifyItem(str(n), str(n), f"t{n}", f"t{n}", "ab"[n % 2]) for n in range(spec.limit)]
+    items = [
+        ClassifyItem(str(n), str(n // _group_size(spec)), f"t{n}", f"t{n}", "ab"[n % 2])
+        for n in range(spec.limit)
+    ]
     picks = ["ab"[(n + (margin < 0)) % 2] for n, margin in enumerate(_margins(spec, *how))]
     return items, Scored(pd.DataFrame({"item": [item.id for item in items], "prediction": picks}))
 
