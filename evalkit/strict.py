@@ -9,8 +9,6 @@ from evalkit.opening import STAGES
 from evalkit.run import Run
 from evalkit.study import Study, stored_study
 
-_JUDGED = ("too_close", "beyond")  # causes of a verdict that rests on a figure
-
 
 def objections(run: Run, stages: Collection[str] = STAGES, *, against_baseline: bool = False) -> list[str]:
     """Each in a sentence. `stages` are those that `--only` named."""
@@ -49,6 +47,6 @@ def _unjudged(study: Study, gates: pd.DataFrame) -> Iterator[str]:
             rows = rows[(rows["variant"] != study.reference) | (rows["verdict"] != "pass")]
         unsettled = rows[rows["verdict"] == "inconclusive"]
         if len(unsettled) < len(rows):
-            unsettled = unsettled[~(unsettled["cause"].isin(_JUDGED) | unsettled["items_needed"].notna())]
+            unsettled = unsettled[unsettled["cause"] != "too_close"]
         if len(unsettled):
             yield f"{name} could not be judged for {', '.join(unsettled['variant'].unique())}."
