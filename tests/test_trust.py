@@ -155,7 +155,9 @@ def test_a_harmless_study_is_measured_without_its_notebooks_and_any_on_trust(tin
     assert evalkit.open_stage("quantize", run_dir=run.path, trust=True).study.trust_remote_code
 
 
-def test_measuring_in_a_received_folder_loads_none_of_its_builds_and_loses_no_result(tiny_model, tmp_path):
+def test_measuring_in_a_received_folder_loads_none_of_its_builds_and_loses_no_result(
+    tiny_model, tmp_path, monkeypatch
+):
     run = copy_of_run(tiny_model, tmp_path / "run")
     honest, speed, entries = run.manifest["variants"], run.table("speed"), run.manifest["variants"]
     entries["f16"]["build"] |= {"path": str(tmp_path / "theirs"), "trust_remote_code": True}
@@ -164,7 +166,10 @@ def test_measuring_in_a_received_folder_loads_none_of_its_builds_and_loses_no_re
     study = build_study(run.manifest["request"]["study"])
     evalkit.open_stage("cost", study, run.path, "workload.rate=3/s")
     assert not is_own(run)
-    evalkit.open_stage("speed", study, run.path)
+    with monkeypatch.context() as patched:  # the stage itself would give the failed variant another try
+        patched.setattr("evalkit.api.Benchmark", lambda *_: None)
+        evalkit.open_stage("speed", study, run.path)
+    assert figure(run.table("variants"), "error", variant="q8_0") == "It crashed."
     assert is_own(run) and run.manifest["variants"] == honest and run.table("speed").equals(speed)
     assert figure(take(run.path, "quality", study).table("gates"), "verdict", variant="f16") == "pass"
 
