@@ -93,7 +93,7 @@ def _examples(facts: Facts, changed: pd.DataFrame) -> Markup:
     shortened = texts.map(lambda text: len(text_of(text).strip()) > _MOST_CHARACTERS).any(axis=None)
     if shortened or _MOST_CARDS - room < len(changed):
         _write_every_change(facts, groups)
-        blocks.insert(0, part("every_change", EVERY_CHANGE, counted(len(changed), "change")))
+        blocks.insert(0, part("every_change", EVERY_CHANGE))
     return NOTHING.join(blocks)
 
 

@@ -7,15 +7,17 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from evalkit.report import appendix, choices, evidence
+from evalkit.report import appendix, choices, evidence, glossary
 from evalkit.report.answer import answer
 from evalkit.report.changes import changed_answers
 from evalkit.report.charts import chart_or_nothing
 from evalkit.report.deployment import how_to_serve
 from evalkit.report.facts import Facts
-from evalkit.report.markup import NOTHING, Shown, folded, part, section, titled
+from evalkit.report.margins import margins
+from evalkit.report.markup import NOTHING, Shown, folded, paragraph, part, section, titled
 from evalkit.report.page import export, export_sections
 from evalkit.report.running import executing_notebook
+from evalkit.report.wording import sentences, when
 from evalkit.run import Run
 from evalkit.study import Study
 
@@ -57,7 +59,10 @@ class Report:
 
     @_section("Quality, speed and cost")
     def overview(self) -> list[Markup]:
-        return [self._chart("overview")]
+        chart, drawn = self._chart("overview"), margins(self._facts)[:1]
+        meaning = sentences(*(glossary.METRICS.get(margin.metric) for margin in drawn))
+        unexplained = chart and meaning not in answer(self._facts).glossary
+        return [chart, paragraph(when(unexplained, meaning), quiet=True)]
 
     @_section("The candidates")
     def candidates(self) -> list[Markup]:

@@ -76,7 +76,7 @@ def _against_reference(facts: Facts, score: Score) -> list[str]:
         return [f"The same as {reference}'s"]
     change = f"{'Down' if row.delta < 0 else 'Up'} from {reference}'s {score.show(score.reference)}"
     chance = row.delta_low <= 0 <= row.delta_high
-    return [change, "That is not chance" if score.surely_worse else when(chance, "That may be chance")]
+    return [change, "Unlikely to be chance" if score.surely_worse else when(chance, "That may be chance")]
 
 
 def _score(facts: Facts, candidate: Any, score: Score) -> Tile:
@@ -118,7 +118,7 @@ def _quality(facts: Facts, candidate: Any) -> Tile:
             "Quality", "Cannot tell", why, gate, verdict="fail" if verdict == "fail" else "inconclusive"
         )
     if candidate.variant == reference and verdict == "pass" and (own["verdict"] == "pass").all():
-        return _tile("Quality", "No loss", "It is the reference", elsewhere, verdict=verdict)
+        return _tile("Quality", "No loss", "It is the reference for the others", elsewhere, verdict=verdict)
     if candidate.variant == reference and margin.difference:
         shown = "fail" if verdict == "fail" else "inconclusive"
         return _tile("Quality", "Not settled", "It is the reference", elsewhere, verdict=shown)

@@ -54,7 +54,7 @@ def test_the_score_on_a_set_with_no_gate_stands_beside_the_loss(copy_of):
 
 def test_a_sure_loss_that_no_gate_watches_is_amber(copy_of):
     score = tile(with_accuracy(copy_of("usual"), {"f16": 0.8, "q8_0": 0.5}), "Accuracy on triage")
-    assert "0.50 Down from f16's 0.80 That is not chance" in words(score)
+    assert "0.50 Down from f16's 0.80 Unlikely to be chance" in words(score)
     assert score["class"] == ["ek-gate-inconclusive"]
 
 
@@ -99,6 +99,12 @@ def test_words_are_explained_where_the_screen_uses_them(page_of):
     assert "Perplexity" not in words(page_of("bulk embeddings").header)
     assert "precision" not in words(page_of("endpoints only").header)
     assert not page_of("offers only").select(".ek-glossary")
+
+
+def test_a_metric_that_the_first_screen_does_not_use_is_explained_at_its_first_chart(page_of):
+    for case, place in (("usual", "answer"), ("only trust passes", "overview")):
+        parts = page_of(case).select("header, #overview")
+        assert [each["id"] for each in parts if "Perplexity is how" in words(each)] == [place]
 
 
 @pytest.mark.parametrize(
