@@ -8,7 +8,7 @@ from evalkit.report import glossary
 from evalkit.report.charts.loads import compared_latencies
 from evalkit.report.doubts import rank_warnings
 from evalkit.report.facts import Facts, on_trust, passes_on_trust, price_of
-from evalkit.report.job import extrapolation, job
+from evalkit.report.job import job
 from evalkit.report.misses import (
     all_missed,
     closest_measured,
@@ -130,7 +130,7 @@ def _on_the_task(facts: Facts, subject: Any) -> Term:
 def _job(facts: Facts, subject: Any) -> Term:
     variant = next((each for each in facts.study.variants if each.name == subject.variant), None)
     model = (variant.model or (None if variant.endpoint else facts.study.model)) if variant else None
-    return Term("The job", job(facts, model))
+    return Term("The job", job(facts, model, facts.decision.get("warnings", [])))
 
 
 def _mismatch(candidate: Any) -> str:
@@ -275,12 +275,17 @@ def _undecided(facts: Facts, warnings: list[str]) -> Answer:
     return Answer("undecided", _eyebrow(facts), "There is no decision yet", lead, [], terms, warnings)
 
 
-def _already_said(facts: Facts, warning: str) -> bool:
-    """Elsewhere on this screen. A gate on trust keeps its warning where that has more to say."""
-    text = warning.removeprefix(f"{facts.subject.candidate}: ")
-    trusted = tuple(f"Its {gate} is taken on trust." for gate in on_trust(facts.subject))
-    bare = facts.winner and text.startswith(trusted) and text.endswith("has not been measured.")
-    return bool(bare) or text in (*extrapolation(facts), _mismatch(facts.subject))
+def _unsaid(facts: Facts, warning: str) -> str:
+    """Less what this screen says elsewhere. A gate on trust keeps its warning where that has more to say."""
+    subject = facts.subject
+    name, text = f"{subject.candidate}: ", warning.removeprefix(f"{subject.candidate}: ")
+    trusted = tuple(f"Its {gate} is taken on trust." for gate in on_trust(subject))
+    if facts.winner and text.startswith(trusted) and text.endswith("has not been measured."):
+        return ""
+    if warning.startswith(name) and _mismatch(subject):
+        text = text.replace(_mismatch(subject), "").strip()
+        return when(text, name + text)
+    return warning
 
 
 def answer(facts: Facts) -> Answer:
@@ -299,6 +304,6 @@ def answer(facts: Facts) -> Answer:
         *_opening(facts, losers),
         tiles(facts, subject),
         [term for term in terms if term.text],
-        [text for text in warnings if not _already_said(facts, text)],
+        [text for warning in warnings if (text := _unsaid(facts, warning))],
         _glossary(facts, subject),
     )

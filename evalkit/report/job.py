@@ -1,5 +1,7 @@
 """The workload in words, with where each of its figures came from."""
 
+from collections.abc import Collection
+
 from evalkit.report.facts import Facts
 from evalkit.report.wording import capital, compact, counted, known, listed, rate, sentences, when
 from evalkit.units import show_duration
@@ -52,13 +54,10 @@ def sources(facts: Facts) -> str:
     return told.replace("in and tokens out:", "in and out:")
 
 
-def extrapolation(facts: Facts) -> list[str]:
-    """How a log became a month."""
-    return list(facts.decision.get("traffic", {}).get("assumed") or [])
-
-
-def job(facts: Facts, model: str | None = None) -> str:
+def job(facts: Facts, model: str | None = None, said: Collection[str] = ()) -> str:
+    """With how a log became a month, unless that is `said` nearby."""
     if not (load := workload(facts)):
         return ""
     served = f"{model.rstrip('/').rpartition('/')[2]} at {load}" if model else load
-    return sentences(f"{served}.", sources(facts), *extrapolation(facts))
+    assumed = (text for text in facts.decision["traffic"].get("assumed") or [] if text not in said)
+    return sentences(f"{served}.", sources(facts), *assumed)

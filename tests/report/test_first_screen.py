@@ -221,13 +221,14 @@ def test_each_figure_of_the_workload_has_its_source(copy_of):
     run, assumed = copy_of("log"), "The log's one day stands for every day."
     sources = {"rate": "from the log day.csv", "input_tokens": "the default", "output_tokens": "the default"}
     traffic = run.decision["traffic"] | {"sources": sources, "assumed": [assumed]}
-    run.write_decision(run.decision | {"traffic": traffic, "warnings": [assumed]})
+    run.write_decision(run.decision | {"traffic": traffic})
     report, told = (
         Report(run.study, run),
         f"Rate: from the log day.csv. Tokens in and out: the default. {assumed}",
     )
     assert told in shown(report.answer()) and told in shown(report.assumptions())
-    assert shown(report.answer()).count(assumed) == 1
+    run.write_decision(run.decision | {"warnings": [assumed]})
+    assert words(header(run)).count(assumed) == words(header(run).aside).count(assumed) == 1
 
 
 def test_a_doubt_about_the_winner_comes_first_and_one_about_a_loser_last(tmp_path):
