@@ -10,7 +10,7 @@ from markupsafe import Markup
 from evalkit.cost import what_if
 from evalkit.cost.listings import resolve_offers
 from evalkit.errors import InputError
-from evalkit.quality.gates import judge
+from evalkit.quality.gates import verdicts_of
 from evalkit.report import Results
 from evalkit.report.answer import answer
 from evalkit.report.changes import answered_items, change_cards
@@ -112,7 +112,7 @@ class Explorer:
     def _decided(self) -> Markup:
         changes, run = self.overrides, self.run
         study = stored_study(run, changes)
-        verdicts = judge(run.table("quality"), study.gates, run.table("variants"), study.reference or "")
+        verdicts = verdicts_of(study, run)
         decision, times = what_if(study, run, verdicts), study.workload.scale / self.study.workload.scale
         traffic = run.decision["traffic"]
         decision.summary["traffic"] = traffic | {key: times * traffic[key] for key in _SCALED}

@@ -3,7 +3,7 @@
 from bs4 import BeautifulSoup
 
 from evalkit.cost import run_stage
-from evalkit.quality.gates import judge
+from evalkit.quality.gates import verdicts_of
 from evalkit.report import Report
 from evalkit.study import stored_study
 
@@ -18,6 +18,6 @@ def shown(section):
 
 def redecided(run, overrides):
     study = stored_study(run, overrides)
-    run.write_table("gates", judge(run.table("quality"), study.gates, run.table("variants"), study.reference))
+    run.write_table("gates", verdicts_of(study, run))
     run_stage(study, run)
     return Report(study, run)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from evalkit.cost import run_stage
-from evalkit.quality.gates import judge
+from evalkit.quality.gates import verdicts_of
 from evalkit.run import Note, Run
 from evalkit.stats import quantile_interval
 from evalkit.study import build_study
@@ -180,7 +180,7 @@ def _measure(run, study, lineup, machines, shape, lost):
         versions={machine: {"llama-cpp-python": "0.3.38"} for machine in machines},
         data={spec.name: {"sha256": "ef" * 32} for spec in study.sets},
     )
-    run.write_table("gates", judge(run.table("quality"), study.gates, run.table("variants"), study.reference))
+    run.write_table("gates", verdicts_of(study, run))
 
 
 def write_run(folder, lineup=USUAL, machines=None, shape=SMALL, lost=None, log=None, **keys):
