@@ -21,7 +21,7 @@ from evalkit.quality.stage import Scoring, apply_gates
 from evalkit.request import Request, StudyLike, make_request
 from evalkit.run import Run
 from evalkit.runtimes.identity import versions
-from evalkit.runtimes.targets import give_up
+from evalkit.speed import own_prompts
 from evalkit.speed.stage import Benchmark
 from evalkit.study import Overrides, Study, parse_overrides, stored_study
 from evalkit.trust import is_own, named_code, refuse_code, refuse_links, seal
@@ -126,8 +126,7 @@ def folder_name(study: Study) -> str:
 
 
 def _measuring_stage(name: str, study: Study, run: Run) -> Preparation | Scoring | Benchmark:
-    received, before = not is_own(run), run.table("variants")
-    if received:
+    if not is_own(run):
         take_over(run)
     outdated = name != "quantize" and _is_outdated(study, run)
     if study.variants:
@@ -142,18 +141,10 @@ def _measuring_stage(name: str, study: Study, run: Run) -> Preparation | Scoring
         preparation = _preparation(study, run)
         for step in (preparation.fetch, preparation.convert, preparation.build):
             step()
-    for row in before.to_dict("records") if received else ():  # building again mends no later failure
-        if row.get("failed_in") in ("quality", "speed") and row["variant"] in _built(run):
-            give_up(run, row["variant"], row["failed_in"], row["error"], row["status"])
     if name == "quality":
         return Scoring(study, run, [load_set(spec, study.seed) for spec in study.sets])
-    prompts = (load_set(spec, study.seed) for spec in study.sets if spec.name == study.workload.prompts)
+    prompts = (load_set(spec, study.seed) for spec in study.sets if spec.name == own_prompts.set_for(study))
     return Benchmark(study, run, next(prompts, None))
-
-
-def _built(run: Run) -> set[str]:
-    table = run.table("variants")
-    return set(table.loc[table["status"] == "ok", "variant"])
 
 
 def _is_outdated(study: Study, run: Run) -> bool:

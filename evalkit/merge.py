@@ -27,7 +27,7 @@ _PLACEMENT = {
     "timeout_s",
     "max_spend_usd",
 }
-_OF_THE_WORKLOAD = ("traffic", "lengths")  # records that belong to no machine
+_OF_THE_WORKLOAD = ("traffic", "prompts", "lengths")  # records that belong to no machine
 
 
 class Part:

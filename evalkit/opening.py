@@ -10,10 +10,12 @@ from typing import Any
 
 import yaml
 
+from evalkit import failures
 from evalkit.check import Checked
 from evalkit.cost import check_offers
 from evalkit.errors import InputError
 from evalkit.files import atomic, digest, file_sha256, locked
+from evalkit.inputs.demand import require_counts
 from evalkit.inputs.logs import READ_OPTIONS, RequestLog, read_workload_log
 from evalkit.request import Request, as_flags
 from evalkit.run import Note, Run
@@ -61,6 +63,8 @@ def settle(run: Run, request: Request, checked: Checked, *, measuring: bool = Tr
     _store(run, request, checked.study, checked.log, created=created, defaults=checked.defaults)
     if own:
         seal(run)
+    if checked.study.workload.prompts:
+        run.write_records("prompts", checked.demand.counted)
     run.set_notes("check", (Note(text, warning=True) for text in checked.caveats))
     _discard_stale(run, checked.study, [data.sha256 for data in checked.sets])
 
@@ -70,6 +74,7 @@ def take_over(run: Run) -> None:
 
     The variants are then built again. Results stay where the builds come out the same.
     """
+    failures.remember(run)
     run.discard("quantize")
     seal(run)
 
@@ -98,6 +103,8 @@ def amend(run: Run, overrides: Overrides) -> None:
     read_as = {"log", *READ_OPTIONS}
     same_log = before.workload.model_dump(include=read_as) == workload.model_dump(include=read_as)
     log = None if same_log else read_workload_log(workload)
+    if workload.lengths == "log":
+        require_counts(workload, log.requests if log else run.records("traffic"))
     request = Request.of_run(run)
     try:
         request = request.amended(changes)
@@ -182,6 +189,7 @@ def _discard_stale(run: Run, study: Study, data_hashes: list[str]) -> None:
         "quality": digest(lineup, dumped.get("sets"), data_hashes, study.seed),
         "speed": digest(lineup, study.speed.dump(), *prompts),
     }
+    failures.remember(run)
     for stage, fingerprint in current.items():
         if run.manifest.get("stages", {}).get(stage) != fingerprint:
             run.discard(stage)

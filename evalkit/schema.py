@@ -48,7 +48,7 @@ _DESCRIPTIONS = {
     "sets": "The data that quality is measured on. By default, a built-in text.",
     "gates": "How much worse than the reference is acceptable. By default, 2% or 0.02 on each set.",
     "workload": "Your traffic: a rate, a request log or a bulk job.",
-    "slo": "Latency targets.",
+    "slo": "Latency targets, and the share of requests that may fail.",
     "speed": "How speed is measured, and the engine's settings.",
     "machine": "The machine that this run measures, and its price.",
     "nodes": "The kinds of node in a Ray cluster, each a priced machine, for 'evalkit run --ray'.",
@@ -82,7 +82,7 @@ class _AsWritten(GenerateJsonSchema):
     def generate_inner(self, schema: Any) -> Schema:
         """pydantic leaves a quantity's bounds under its own names. They are in its unit once read."""
         written = super().generate_inner(schema)
-        for bound in ("gt", "ge", "le"):
+        for bound in ("gt", "ge", "lt", "le"):
             written.pop(bound, None)
         return written
 

@@ -190,6 +190,11 @@ def show_number(value: float, digits: int = 3) -> str:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
+def show_share(share: float) -> str:
+    """With more digits near the whole, so that nearly all is not shown as all."""
+    return f"{show_number(100 * share, 2 if share < 0.99 else 4)}%"
+
+
 def show_bytes(size_bytes: float) -> str:
     unit = next((unit for unit in ("TB", "GB", "MB") if size_bytes >= _BYTES[unit.lower()]), "kB")
     return f"{show_number(size_bytes / _BYTES[unit.lower()])} {unit}"

@@ -32,7 +32,7 @@ class Behaviour:
     answer: str = "The answer is four."
     answers: dict = field(default_factory=dict)  # words in the prompt -> the answer to it
     reasoning: str = ""
-    reasoning_field: str = "reasoning_content"  # or "reasoning", or "content" for a <think> block
+    reasoning_field: str = "reasoning_content"  # or "reasoning", "content" for a <think> block, or "hidden"
     tokens_per_chunk: int = 1
     usage: bool = True
     cached_tokens: int = 0
@@ -41,6 +41,7 @@ class Behaviour:
     refused_fields: list = field(default_factory=list)
     key: str = ""  # the key that it demands
     statuses: list = field(default_factory=list)  # errors for the next requests; they quote the key
+    fails: float = 0.0  # the share of streamed requests, after the first, that get a 500
     retry_after: str = "0"
     stalls: int = 0  # so many of the next requests get no answer
     stream_fault: str = ""  # after two chunks: "error", "cut", "stop", "done" or "garbage"
@@ -138,6 +139,8 @@ class MockServer:
             return error(
                 how.statuses.pop(0), f"No luck for {credentials}", **{"Retry-After": how.retry_after}
             )
+        if body.get("stream") and len(self.received) > 1 and len(self.received) * 0.618 % 1 < how.fails:
+            return error(500, "Internal error")
         if body.keys() & set(how.refused_fields):
             return error(400, "Extra inputs are not permitted")
         if any(len(tokenize(text)) > how.context for text in _texts(body)):
@@ -185,7 +188,13 @@ class MockServer:
         def choice(part, key):
             if "messages" not in body:
                 return {"text": "".join(token for _, token in part)}
-            return {key: {name: "".join(token for at, token in part if at == name) for name, _ in part}}
+            return {
+                key: {
+                    name: "".join(token for at, token in part if at == name)
+                    for name, _ in part
+                    if name != "hidden"
+                }
+            }
 
         if not body.get("stream"):
             await until_token(len(tokens))

@@ -1,12 +1,14 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from evalkit.check import validate
 from evalkit.check.plan import describe
 from evalkit.errors import InputError
+from evalkit.models.shape import Shape
 from evalkit.study import build_study
-from tests.steps import DOCS
+from tests.steps import DOCS, take
 
 TRIAGE = {"name": "triage", "kind": "choice", "path": "builtin:support-triage"}
 
@@ -94,3 +96,63 @@ def test_a_wide_absolute_margin_and_rows_dropped_from_a_price_list_are_warned_of
     checked = check(gates=[{"set": "docs", "metric": "perplexity", "within": 2}], price_lists=[str(file)])
     assert checked.warnings[-2].endswith("write within: 2%.")
     assert checked.warnings[-1] == "ours.csv: Dropped 1 row with no id (line 2)."
+
+
+def test_memory_is_for_the_studys_slots_and_context(tiny_gguf, monkeypatch):
+    """The shape is SmolLM2-1.7B's, whose cache at 16 x 8,192 tokens takes 25.8 GB."""
+    shape = Shape("generate", 1_711_376_384, 24, 2048, 32, 32, 64, 8192, 49152, 8192)
+    keys = {"model": str(tiny_gguf), "variants": ["q8_0"], "sets": [DOCS], "offers": ["aws/g4dn.xlarge"]}
+    checked = validate(build_study(keys | {"speed": {"slots": 16, "context": 8192}}))
+    for name, source in checked.lineup.sources.items():
+        checked.lineup.sources[name] = replace(source, shape=shape)
+    monkeypatch.setattr("evalkit.host.memory_bytes", lambda: 24 * 10**9)
+    plan = describe(checked)
+    assert plan["variants"][1]["memory_bytes"] > 25.8e9 and not plan["variants"][1]["fits"]
+    assert [row["fits"] for row in plan["first_look"]] == [False] * 4
+
+
+def test_the_first_look_knows_the_latency_target(check):
+    def rented(**slo):
+        rows = describe(check(offers=["aws/g4dn.xlarge"], variants=["f16"], slo=slo))["first_look"]
+        return rows[1]["misses"]
+
+    assert (rented(latency_p95="1min"), rented(latency_p95="0.1ms")) == ([], ["latency"])
+
+
+def test_prompts_are_counted_as_the_run_counts_them(check, tmp_path):
+    keys = {
+        "variants": ["f16"],
+        "sets": [TRIAGE | {"limit": 5}],
+        "workload": {"prompts": "triage", "output_tokens": 2},
+    }
+    checked = check(**keys, speed={"budget": "1s", "sweeps": False})
+    workload = describe(checked)["workload"]
+    run = take(tmp_path, "speed cost", checked.study)
+    assert workload["input_tokens_mean"] == run.decision["traffic"]["input_tokens_mean"] != 128
+    timed = run.records("requests").query("scenario == 'single'")
+    assert set(timed["input_tokens"]) <= set(checked.demand.sizes[:, 0])
+    assert workload["sources"]["input_tokens"] == "counted in the prompts of the set triage"
+
+
+@pytest.mark.parametrize(
+    ("load", "tokens"), [({"bulk": {"items": "1M", "deadline": "8h"}}, 100), ({"rate": "1/s"}, 2)]
+)
+def test_a_bulk_job_on_a_retrieval_set_embeds_its_documents(tmp_path, load, tokens):
+    (tmp_path / "qrels").mkdir()
+    (tmp_path / "qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\nq\td\t1\n")
+    (tmp_path / "queries.jsonl").write_text(json.dumps({"_id": "q", "text": "x" * 8}))
+    (tmp_path / "corpus.jsonl").write_text(json.dumps({"_id": "d", "text": "y" * 400}))
+    study = {
+        "variants": [{"endpoint": "http://127.0.0.1:9/v1"}],
+        "sets": [{"name": "r", "kind": "retrieval", "path": str(tmp_path)}],
+        "workload": load | {"prompts": "r"},
+    }
+    assert describe(validate(build_study(study)))["workload"]["input_tokens_mean"] == tokens
+
+
+def test_lengths_from_a_source_that_has_none_are_refused(check, tmp_path):
+    (tmp_path / "log.csv").write_text("time_s\n0\n1\n2\n")
+    with pytest.raises(InputError, match="has no token counts"):
+        check(workload={"log": str(tmp_path / "log.csv"), "lengths": "log"})
+    with pytest.raises(InputError, match="needs 'prompts'"):
+        check(workload={"lengths": "prompts"})

@@ -1,11 +1,11 @@
 import os
 
-import pandas as pd
 import pytest
 
 from evalkit import host
+from evalkit.inputs.demand import resolve_demand
 from evalkit.runtimes.build import Build
-from evalkit.speed.planning import demand_of, plan_for
+from evalkit.speed.planning import plan_for
 from evalkit.study import build_study
 
 LIMITS = {
@@ -29,6 +29,6 @@ def test_threads_and_memory_follow_a_containers_limits(groups, tmp_path, monkeyp
     monkeypatch.setattr(host.psutil, "cpu_count", lambda logical: 64)
     assert (host.cores(), host.default_threads(), host.memory_bytes()) == (2, 2, 1_000_000)
 
-    study = build_study({"model": "any/model"})
-    demand = demand_of(study, pd.DataFrame(), None, None)
+    study = build_study({"model": "any/model", "workload": {"rate": "1/s"}})
+    demand = resolve_demand(study)
     assert plan_for(study, Build("llama.cpp", "", "q8_0", "generate", 512), demand).thread_counts == [1, 2]

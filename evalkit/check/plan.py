@@ -1,20 +1,22 @@
 """What a study will download, need and send, as plain values."""
 
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from evalkit import host
 from evalkit.check.validation import Checked, item_count, token_prices
-from evalkit.cost import first_look
+from evalkit.cost import first_look, traffic_summary
 from evalkit.cost.decision import plain
+from evalkit.cost.traffic import build_traffic
 from evalkit.files import cache_dir
 from evalkit.inputs.items import ReferenceSet
-from evalkit.inputs.logs import summarize
 from evalkit.models import converter
-from evalkit.models.lineup import fits, scoring_bytes
+from evalkit.models.lineup import room_bytes, scoring_bytes
+from evalkit.models.shape import Shape
 from evalkit.models.source import Source
 from evalkit.quality.texts import CHARACTERS_PER_TOKEN
+from evalkit.speed import own_prompts
 from evalkit.study import Variant
 from evalkit.units import show_bytes
 
@@ -23,10 +25,17 @@ _SHOWN_CHARACTERS = 300
 
 def describe(checked: Checked) -> dict[str, Any]:
     study, sources, log = checked.study, checked.lineup.sources, checked.log
-    variants = [_variant(variant, checked) for variant in study.variants]
-    downloads, shapes = _downloads(checked), {name: source.shape for name, source in sources.items()}
+    shapes = {name: _served_shape(source) for name, source in sources.items()}
+    sizes = {each.name: _size_bytes(each, sources[each.name]) for each in study.variants if not each.endpoint}
+    candidates = plain(first_look(study, shapes, checked.demand, sizes))
+    served = {row["candidate"]: row for row in candidates}
+    variants = [
+        _variant(each, checked, served.get(f"{each.name}@{study.machine.name}", {}))
+        for each in study.variants
+    ]
+    downloads = _downloads(checked)
     disk_bytes = sum(entry["size_bytes"] or 0 for entry in downloads) + _built_bytes(checked)
-    warnings = list(checked.warnings)
+    warnings = [*checked.warnings, *checked.demand.warnings]
     warnings += [
         f"{entry['name']} needs about {show_bytes(entry['memory_bytes'])} of memory, and will be skipped here."
         for entry in variants
@@ -36,19 +45,25 @@ def describe(checked: Checked) -> dict[str, Any]:
         warnings.append(
             f"The cache's disk has {show_bytes(free_bytes)} free. Set EVALKIT_CACHE to a larger one."
         )
+    summary = checked.demand.arrivals.log
     return {
         "name": study.name,
         "reference": study.reference,
         "variants": variants,
         "sets": [_set(data, checked) for data in checked.sets],
         "gates": [gate.dump() for gate in study.gates],
-        "traffic": {**asdict(summarize(log.requests, log.start)), "notes": log.notes} if log else None,
+        "traffic": {**asdict(summary), "notes": log.notes} if log and summary else None,
+        "workload": {
+            key: value
+            for key, value in traffic_summary(build_traffic(checked.demand)).items()
+            if key != "log"
+        },
         "downloads": downloads,
         "disk_bytes": disk_bytes,
         "memory_bytes": max((entry.get("memory_bytes", 0) for entry in variants), default=0) or None,
         "machine_memory_bytes": host.memory_bytes(),
         "speed_budget_s": study.speed.budget_s * len(variants),
-        "first_look": plain(first_look(study, shapes, log.requests if log else None)),
+        "first_look": candidates,
         "defaults": checked.defaults,
         "warnings": warnings,
     }
@@ -60,15 +75,24 @@ def _size_bytes(variant: Variant, source: Source) -> int:
     return source.shape.weights_bytes(str(variant.precision))
 
 
-def _variant(variant: Variant, checked: Checked) -> dict[str, Any]:
+def _served_shape(source: Source) -> Shape:
+    """An encoder may be set to read less than its architecture could."""
+    return replace(source.shape, context=source.encoder.max_tokens) if source.encoder else source.shape
+
+
+def _variant(variant: Variant, checked: Checked, served: dict[str, Any]) -> dict[str, Any]:
+    """`served` is its row of the first look, on this machine."""
     entry = {key: getattr(variant, key) for key in ("name", "model", "runtime", "precision", "device")}
     if variant.endpoint:
         return entry | {"endpoint": variant.endpoint, "sent": _sent(variant, checked)}
     source = checked.lineup.sources[variant.name]
+    memory_bytes = round(max(scoring_bytes(source, variant.precision), served.get("memory_bytes") or 0))
     return entry | {
         "size_bytes": _size_bytes(variant, source),
-        "memory_bytes": scoring_bytes(source, variant.precision),
-        "fits": fits(source, variant.precision, variant.device) or bool(variant.gpu_layers),
+        "memory_bytes": memory_bytes,
+        "slots": served.get("slots"),
+        "context": served.get("context"),
+        "fits": memory_bytes <= room_bytes(variant.device) or bool(variant.gpu_layers),
     }
 
 
@@ -90,6 +114,7 @@ def _sent(variant: Variant, checked: Checked) -> dict[str, Any]:
         "output_tokens_at_most": answer_tokens,
         "load_test_s": study.speed.budget_s,
         "load_test_prompts": study.workload.prompts,
+        "reasoning_prompts": own_prompts.set_for(study),
         "quality_usd": (input_tokens * prices[0] + answer_tokens * prices[1]) / 1e6 if prices else None,
         "max_spend_usd": variant.max_spend_usd if prices else None,
     }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from evalkit.cost.listings import resolve_offers
 from evalkit.errors import InputError, StageError
+from evalkit.inputs.demand import Demand, resolve_demand
 from evalkit.inputs.items import ReferenceSet
 from evalkit.inputs.labels import match_labels
 from evalkit.inputs.logs import RequestLog, read_workload_log
@@ -21,9 +22,11 @@ from evalkit.quality.metrics import check_metrics
 from evalkit.quality.texts import Windows, character_spans, token_windows
 from evalkit.runtimes.endpoint.keys import read_key
 from evalkit.runtimes.identity import EXTRA_FOR
+from evalkit.speed import own_prompts
 from evalkit.study import Gate, Study, Variant, build_study
 from evalkit.study.sets import EVALUATE_PREFIX
 from evalkit.study.variants import NEEDS_IMATRIX
+from evalkit.units import show_share
 
 _KINDS_FOR = {
     "generate": ("text", "choice", "generate", "classify"),
@@ -41,6 +44,7 @@ class Checked:
     sets: list[ReferenceSet]
     windows: dict[str, dict[str, Windows]]  # by text set and variant, where its tokenizer is at hand
     log: RequestLog | None
+    demand: Demand  # without the answers, which only the quality stage can give
     advice: list[str]  # what the results will show for themselves
     caveats: list[str]  # what they will not, so the report has to say it
 
@@ -72,13 +76,14 @@ def validate(given: Study, measuring: bool = True) -> Checked:
         gates = [_default_gate(data, lineup, windows.get(data.spec.name, {})) for data in sets]
         study = build_study({**study.dump(), "gates": [gate.dump() for gate in gates]})
         defaults.append("gates: " + "; ".join(f"{gate.metric} on {gate.set} {gate.rule}" for gate in gates))
+    demand = _demand(study, lineup, sets, log)
     advice = [
         *_small_sets(study, sets, windows),
-        *_long_requests(lineup),
+        *_long_requests(lineup, demand),
         *_wide_margins(study),
         *price_notes,
     ]
-    return Checked(study, lineup, defaults, sets, windows, log, advice, [*_overlaps(study, sets)])
+    return Checked(study, lineup, defaults, sets, windows, log, demand, advice, [*_overlaps(study, sets)])
 
 
 def token_prices(study: Study) -> dict[str, tuple[float, float]]:
@@ -212,12 +217,28 @@ def _overlaps(study: Study, sets: list[ReferenceSet]) -> Iterator[str]:
                 )
 
 
-def _long_requests(lineup: Lineup) -> Iterator[str]:
-    workload, tokens = lineup.study.workload, lineup.study.workload.input_tokens
+def _long_requests(lineup: Lineup, demand: Demand) -> Iterator[str]:
+    study, tokens = lineup.study, demand.sizes.sum(axis=1)
     for source in {source.name: source for source in lineup.sources.values()}.values():
-        context = min(source.shape.context, lineup.study.speed.context or source.shape.context)
-        if (
-            not (workload.log or workload.prompts or source.encoder)
-            and tokens + workload.output_tokens > context
-        ):
-            yield f"Every request exceeds the context of {source.name}, {context:,} tokens, and will be rejected."
+        context = min(source.shape.context, study.speed.context or source.shape.context)
+        if not source.encoder and (share := float((tokens > context).mean())) > study.slo.error_rate:
+            many = "Every request exceeds" if share == 1 else f"{show_share(share)} of requests exceed"
+            yield (
+                f"{many} the context of {source.name}, {context:,} tokens, and will be rejected. "
+                f"slo.error_rate allows {show_share(study.slo.error_rate)}."
+            )
+
+
+def _demand(study: Study, lineup: Lineup, sets: list[ReferenceSet], log: RequestLog | None) -> Demand:
+    generates, counted = all(lineup.task(variant) == "generate" for variant in study.variants), None
+    if data := next((data for data in sets if data.spec.name == study.workload.prompts), None):
+        texts, source = (
+            own_prompts.texts_of(data, study, generates),
+            next(iter(lineup.sources.values()), None),
+        )
+        counted = own_prompts.count(texts, None)
+        if source and source.at_hand:
+            tokenizer = source.tokenizer_path(), source.tokenizer_sha256(), study.trust_remote_code
+            with contextlib.suppress(StageError):  # the stages report it, for that variant alone
+                counted = own_prompts.count(texts, own_prompts.Tokenizer(*tokenizer))
+    return resolve_demand(study, generates=generates, log=log, counted=counted)

@@ -47,10 +47,11 @@ def show_plan(plan: dict[str, Any]) -> None:
     if plan["variants"]:
         _section(f"Variants, against the reference {plan['reference']}")
         show_table(
-            ["variant", "runtime", "model", "weights", "memory"],
+            ["variant", "runtime", "model", "weights", "memory", "slots x context"],
             (
                 [row["name"], row["runtime"], row.get("endpoint") or row["model"]]
                 + [_known(row.get(size), show_bytes) for size in ("size_bytes", "memory_bytes")]
+                + [row.get("slots") and f"{row['slots']:,.0f} x {row['context']:,.0f}"]
                 for row in plan["variants"]
             ),
         )
@@ -67,9 +68,10 @@ def show_plan(plan: dict[str, Any]) -> None:
             _section(f"What {row['name']} will be sent", _sent(row["sent"]))
     if plan["traffic"]:
         _section("Traffic", _traffic(plan["traffic"]))
+    _section("The workload that will be priced", _workload(plan["workload"]))
     _section("A first look, before any measurement")
     show_table(
-        ["candidate", "fits", "decode tokens/s", "replicas", "a month", "evidence"],
+        ["candidate", "fits", "decode tokens/s", "replicas", "a month", "evidence", "misses"],
         (
             [
                 row["candidate"],
@@ -78,6 +80,7 @@ def show_plan(plan: dict[str, Any]) -> None:
                 _range(row, "replicas", "{:,.0f}".format),
                 _range(row, "usd_per_month", show_usd),
                 row["evidence"],
+                ", ".join(row["misses"]),
             ]
             for row in plan["first_look"]
         ),
@@ -85,6 +88,17 @@ def show_plan(plan: dict[str, Any]) -> None:
     for title in ("defaults", "warnings"):
         if plan[title]:
             _section(title.capitalize(), plan[title])
+
+
+def _workload(workload: dict[str, Any]) -> list[str]:
+    sources = workload["sources"]
+    rate = f"{workload['requests_per_month']:,.0f} requests a month, {show_number(workload['peak_rps'])}/s at the peak"
+    lengths = (
+        f"{side.replace('_', ' ')}: {workload[f'{side}_mean']:,.0f} on average, {sources[side]}"
+        for side in ("input_tokens", "output_tokens")
+        if side in sources
+    )
+    return [f"traffic: {rate}, {sources['rate']}", *lengths]
 
 
 def _needs(plan: dict[str, Any]) -> list[str]:
@@ -104,6 +118,8 @@ def _sent(sent: dict[str, Any]) -> list[str]:
     prompts = (
         f"prompts from the set {sent['load_test_prompts']}" if sent["load_test_prompts"] else "random words"
     )
+    if sent["reasoning_prompts"] and not sent["load_test_prompts"]:
+        prompts += f" (or, if it reasons, prompts from the set {sent['reasoning_prompts']})"
     lines = [
         f"quality: {sent['texts']:,} texts from {', '.join(sent['sets'])}, about {sent['input_tokens']:,} tokens, "
         f"for answers of up to {sent['output_tokens_at_most']:,} tokens in all",
@@ -131,7 +147,8 @@ def _traffic(summary: dict[str, Any]) -> list[str]:
         figures = {name: summary[f"{side}_tokens_{name}"] for name in ("mean", "p50", "p95", "p99", "max")}
         known = [f"{name} {value:,.0f}" for name, value in figures.items() if value is not None]
         lines.append(f"{side} tokens: {', '.join(known) or 'not in the log'}")
-    return [*lines, *summary["notes"]]
+    month = f"a month: {summary['requests_per_month']:,.0f} requests. {summary['assumed']}"
+    return [*lines, month, *summary["notes"]]
 
 
 def show_traffic(summary: dict[str, Any]) -> None:

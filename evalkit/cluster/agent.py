@@ -161,11 +161,11 @@ class Agent:
                     entry["build"] = here.dump()
             run.update_manifest(variants=entries)
             local = study.model_copy(update={"variants": [v for v in study.variants if not v.endpoint]})
-            sent = {file: file.stat().st_mtime_ns for file in run.work.glob("speed/*.pickle")}
+            sent = {file: file.stat().st_mtime_ns for file in run.work.glob("speed/*.json")}
             timing = pool.submit(run_benchmark, local, run, prompts)
             while True:
                 done = wait([timing], 0.5).done
-                for file in run.work.glob("speed/*.pickle"):
+                for file in run.work.glob("speed/*.json"):
                     if sent.get(file) != (changed := file.stat().st_mtime_ns):
                         sent[file] = changed
                         yield {str(file.relative_to(run.path)): file.read_bytes()}

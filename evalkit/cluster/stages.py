@@ -6,6 +6,7 @@ from functools import partial
 
 import pandas as pd
 
+from evalkit import failures
 from evalkit.check import Checked, token_prices
 from evalkit.cluster.agent import Timed, run_benchmark
 from evalkit.cluster.kinds import Kind
@@ -15,8 +16,14 @@ from evalkit.inputs.items import ReferenceSet
 from evalkit.merge import stacked
 from evalkit.progress import progress
 from evalkit.run import Note, Run
+from evalkit.speed import own_prompts
 
-_FOR_TIMING = ("manifest.json", "variants.csv", "records/traffic.parquet", ".work/speed/*.pickle")
+_FOR_TIMING = (
+    "manifest.json",
+    "variants.csv",
+    ".work/speed/*.json",
+    *(f"records/{name}.parquet" for name in ("traffic", "prompts", "items")),
+)
 
 
 def build_keys(run: Run) -> dict[str, str]:
@@ -32,6 +39,7 @@ def quantize(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
         with progress(f"Building on {kind.name}"):
             (built,) = node.work("quantize", pool.parcels, study=kind.study, prices=prices)
         run, manifest, before = kind.run, built["manifest"], build_keys(kind.run)
+        failures.remember(run)
         run.discard("quantize")  # the table comes last, so that a break leaves the stage to be done
         run.update_manifest(models=manifest["models"], variants=manifest["variants"])
         if build_keys(run) != before:
@@ -39,13 +47,15 @@ def quantize(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
             run.discard("speed")
         run.set_notes("quantize", (Note(**note) for note in manifest["notes"]["quantize"]))
         run.write_records("conversion", built["conversion"])
-        run.write_table("variants", built["variants"])
+        failures.write_variants(run, built["variants"])
 
     pool.run([Job(f"building on '{kind.name}'", kind.is_timed_on, partial(build, kind)) for kind in kinds])
 
 
 def time(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
-    prompts = next((data for data in checked.sets if data.spec.name == checked.study.workload.prompts), None)
+    prompts = next(
+        (data for data in checked.sets if data.spec.name == own_prompts.set_for(checked.study)), None
+    )
     boxes = defaultdict[str, threading.Lock](threading.Lock)  # Ray nodes on one machine take turns
     results: dict[Kind, Timed] = {}
 
@@ -87,6 +97,10 @@ def _store(run: Run, timed: Timed) -> None:
     run.discard("speed")
     for name, rows in timed.records.items():
         run.write_records(name, rows)
-    run.write_table("variants", timed.variants)
     run.write_table("speed", timed.speed)
+    for row in timed.variants.itertuples():
+        if row.failed_in == "speed":
+            failures.give_up(run, row.variant, "speed", row.error, row.status)
+        elif row.status == "ok":
+            failures.succeed(run, row.variant, "speed")
     run.set_notes("speed", timed.notes)

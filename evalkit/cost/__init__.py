@@ -7,7 +7,14 @@ from evalkit.cost.builds import read_builds
 from evalkit.cost.decision import Decision
 from evalkit.cost.evidence import memory_fit, predicted_against_measured
 from evalkit.cost.preview import first_look
-from evalkit.cost.stage import check_offers, list_candidates, read_traffic, run_stage, what_if
+from evalkit.cost.stage import (
+    check_offers,
+    list_candidates,
+    read_traffic,
+    run_stage,
+    traffic_summary,
+    what_if,
+)
 
 __all__ = [
     "Decision",
@@ -19,5 +26,6 @@ __all__ = [
     "read_builds",
     "read_traffic",
     "run_stage",
+    "traffic_summary",
     "what_if",
 ]

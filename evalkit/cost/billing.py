@@ -16,6 +16,7 @@ from evalkit.study.offers import Owned
 from evalkit.units import MONTH_S
 
 HORIZON_MONTHS = 60
+_DAY_S = 86_400
 
 
 class Fleet(NamedTuple):
@@ -74,7 +75,9 @@ def _scaled_to_zero(candidate: Candidate, traffic: Traffic, fleet: Fleet, end: f
     if ("counts", window_s) not in traffic.lengths.memo:
         traffic.lengths.memo["counts", window_s] = np.bincount((traffic.time_s // window_s).astype(int))
     needed = np.ceil(traffic.lengths.memo["counts", window_s] * traffic.scale / window_s / allowed_rps)
-    return first + float(np.clip(needed - 1, 0, whole(fleet.demand) - 1).mean())
+    up = first + float(np.clip(needed - 1, 0, whole(fleet.demand) - 1).mean())
+    around_the_clock = span_s >= _DAY_S and first > 0.9  # so the month has no idle time that the log lacks
+    return min(up * (1 if around_the_clock else traffic.active_share), whole(fleet.demand))
 
 
 def billed_machines(candidate: Candidate, traffic: Traffic, fleet: Fleet, end: float = 0.5) -> float:
@@ -102,7 +105,7 @@ def tokens_per_request(candidate: Candidate, traffic: Traffic) -> tuple[np.ndarr
     inputs, outputs = np.array([served.input_tokens]), np.array([served.output_tokens])
     if usage := candidate.usage:
         outputs = usage.output_tokens * lengths.output_factor
-        inputs = inputs if traffic.logged_tokens else usage.input_tokens * lengths.input_factor
+        inputs = inputs if usage.input_tokens is None else usage.input_tokens * lengths.input_factor
     return inputs, outputs
 
 

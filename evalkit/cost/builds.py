@@ -1,20 +1,22 @@
 """What the earlier stages left in the run folder about each variant on each machine."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from evalkit.cost.engines import Context, Service
-from evalkit.cost.fitting import fit_steps, fit_sweep
-from evalkit.inputs.sizes import context_for, logged_sizes, without_outliers
+from evalkit.cost.fitting import fit_steps
+from evalkit.cost.load_tests import LOAD_TESTS, LoadTest, load_tests
+from evalkit.cost.server_fit import fit_server, refused_from
+from evalkit.inputs.demand import Answers, Demand, stored_demand
 from evalkit.models.shape import Shape
 from evalkit.run import TABLES, Run
 from evalkit.stats import UNKNOWN, Interval
 from evalkit.study import Study, Variant
 
-LOAD_TESTS = ("expected", "peak")  # open loops, which no fit is given
 _REQUEST_COLUMNS = ["scenario", "round", "threads", "status", "input_tokens", "output_tokens", "latency_ms"]
 
 
@@ -38,6 +40,42 @@ class Build:
     speed: pd.DataFrame = _empty(TABLES["speed"].split())  # noqa: RUF009
     requests: pd.DataFrame = _empty(_REQUEST_COLUMNS)  # noqa: RUF009
     uncut_context: Context | None = None  # the model's own, where `context` leaves out a log's outliers
+    skipped: bool = False  # its `error` is only that it did not fit on this machine
+
+    @property
+    def broken(self) -> bool:
+        return bool(self.error) and not self.skipped
+
+    @property
+    def did_not_run(self) -> str:
+        return f"It did not run: {str(self.error).rstrip('.')}."
+
+    @cached_property
+    def tests(self) -> dict[str, LoadTest]:
+        """By scenario."""
+        return load_tests(self.requests, self.context, bool(self.variant.endpoint))
+
+    @property
+    def natural_answers(self) -> Answers | None:
+        """Those of its timed answers that were left to end by themselves."""
+        scenarios = ("single", "bulk", *LOAD_TESTS) if self.settings.get("natural") else ("natural",)
+        rows = self.requests[self.requests["scenario"].isin(scenarios) & (self.requests["status"] == "ok")]
+        if rows.empty:
+            return None
+        return Answers(rows["output_tokens"].to_numpy(np.int64), rows["input_tokens"].to_numpy(np.int64))
+
+    def demand(self, shared: Demand) -> Demand:
+        """The workload as this variant meets it. Reasoning is work and is billed, whatever length was asked for."""
+        own, natural = shared.of(self.variant.name), self.natural_answers
+        if natural is None:
+            return own
+        if own.wants("output_tokens") == "prompts":
+            scored = own.answers.get(self.variant.name)
+            return own if scored and not scored.cut_off else own.with_answers(self.variant.name, natural)
+        longer = self.settings.get("reasons") and natural.output_tokens.mean() > own.sizes[:, 1].mean()
+        return (
+            own.with_answers(self.variant.name, natural) if longer and not own.study.workload.lengths else own
+        )
 
     @property
     def weights_bytes(self) -> int | None:
@@ -76,15 +114,6 @@ def context_of(study: Study, variant: Variant, shape: Shape | None) -> Context:
     return Context(min(filter(None, limits)), task == "generate")
 
 
-def outlier_limit(study: Study, log: pd.DataFrame) -> int | None:
-    """The context that leaves out a log's outliers, as the speed stage's does. None if it has none."""
-    if log.empty or study.speed.context:
-        return None
-    tokens = logged_sizes(log, study.workload).sum(axis=1)
-    limit = context_for(int(without_outliers(tokens).max()))
-    return limit if tokens.max() > limit else None
-
-
 def cut_context(variant: Variant, context: Context, limit: int | None, timed_tokens: int = 0) -> Context:
     """Only a generator that evalkit serves has slots to size, and they may have been timed with more room."""
     if limit is None or variant.endpoint or not context.generates:
@@ -107,7 +136,7 @@ def read_builds(study: Study, run: Run) -> list[Build]:
     manifest, variants, speed = run.manifest, run.table("variants"), run.table("speed")
     engines, steps, requests = map(run.records, ("engines", "steps", "requests"))
     requests = requests if len(requests) else pd.DataFrame(columns=_REQUEST_COLUMNS)
-    limit = outlier_limit(study, run.records("traffic")) if study.workload.log and study.variants else None
+    limit = stored_demand(study, run, True).outlier_limit if study.workload.log and study.variants else None
     builds = []
     for variant in study.variants:
         rows = variants[variants["variant"] == variant.name].replace({np.nan: None}).to_dict("records")
@@ -126,7 +155,8 @@ def read_builds(study: Study, run: Run) -> list[Build]:
             uncut, context = context, cut_context(variant, context, limit, int(settings.get("context") or 0))
             failed = row.get("status", "ok") != "ok"
             if variant.endpoint and not failed:
-                service = fit_sweep(figures, timed, context)
+                uncut = context = context._replace(tokens=min(context.tokens, refused_from(timed) - 1))
+                service = fit_server(figures, timed, context)
             elif settings and not failed:
                 service = fit_steps(settings, _rows(steps, *key), timed, context, shape)
             build = Build(
@@ -142,6 +172,7 @@ def read_builds(study: Study, run: Run) -> list[Build]:
                 figures,
                 timed,
                 None if context == uncut else uncut,
+                row.get("status") == "skipped",
             )
             builds.append(build)
     return builds

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.cost.builds import LOAD_TESTS, Build
+from evalkit.cost.builds import Build
 from evalkit.cost.engines import MEASURES, PERCENTILES, Context, Service, StepEngine
 from evalkit.cost.fitting import fit_llama_bench
+from evalkit.cost.hardware import Mismatch, mismatch
 from evalkit.cost.listings import Offers, price_note
 from evalkit.cost.memory import Fit, fit_memory
 from evalkit.cost.projection import gpu_of, project_cpu, project_gpu
 from evalkit.cost.traffic import Traffic
+from evalkit.inputs.demand import Demand
 from evalkit.inputs.llama_bench import LlamaBench
 from evalkit.stats import UNKNOWN, Interval
 from evalkit.study import Offer
@@ -23,7 +25,7 @@ _UNMEASURED = "Its speed has not been measured."
 class Usage(NamedTuple):
     """A hosted endpoint's own token counts on answers of natural length."""
 
-    input_tokens: np.ndarray
+    input_tokens: np.ndarray | None  # None where the workload's are not those of the prompts
     output_tokens: np.ndarray
 
 
@@ -43,7 +45,7 @@ class Candidate:
     recovery_s: Interval = UNKNOWN
     timed_ms: dict[tuple[str, int], Interval] = field(default_factory=dict)  # of a hosted endpoint
     usage: Usage | None = field(default=None, repr=False)
-    success_share: float = 1.0
+    mismatch: Mismatch | None = None  # between the machine that was measured and its listing
     notes: tuple[str, ...] = ()
     command: str | None = None  # that would measure an estimated one
 
@@ -58,33 +60,19 @@ class Candidate:
         return "declared" if self.offer.capacity_rps else self.service.evidence if self.service else None
 
 
-def _with_endpoint_figures(candidate: Candidate, build: Build) -> Candidate:
-    requests = build.requests
-    if not candidate.offer.by_the_token:  # no replica can be added to a hosted API, so its peak counts too
-        requests = requests[requests["scenario"].isin(("single", "expected", "natural"))]
-    # What is known to be too long is counted from the traffic, and must not be counted twice.
-    too_long = requests["input_tokens"] + requests["output_tokens"] > build.context.tokens
-    requests = requests[~(too_long & (requests["status"] == "rejected"))]
-    # A closed loop's stragglers were cut off by the time budget, through no fault of the server.
-    requests = requests[(requests["status"] != "unfinished") | requests["scenario"].isin(LOAD_TESTS)]
-    share = float((requests["status"] == "ok").mean()) if len(requests) else 1.0
-    if not candidate.offer.by_the_token:
-        return replace(candidate, success_share=share)
+def _hosted(candidate: Candidate, build: Build, demand: Demand) -> Candidate:
+    """No replica can be added to a hosted API, so its latency is the worst that was measured."""
     timed_ms = {}
     for key in ((measure, percent) for measure in MEASURES for percent in PERCENTILES):
         measure = key[0] if build.context.generates else key[0].replace("ttft", "latency")
         figures = [build.figure(name, f"{measure}_p{key[1]}") for name in ("single", "expected", "peak")]
         if known := [figure for figure in figures if np.isfinite(figure.value)]:
             timed_ms[key] = Interval(*map(float, np.max(known, axis=0)))
-    natural = requests[(requests["scenario"] == "natural") & (requests["status"] == "ok")]
-    counts = natural[["input_tokens", "output_tokens"]].dropna().to_numpy(float)
-    return replace(
-        candidate,
-        service=None,
-        timed_ms=timed_ms,
-        usage=Usage(*counts.T) if len(counts) else None,
-        success_share=share,
-    )
+    usage = None
+    if (answers := demand.own_answers) and demand.variant == build.variant.name:
+        own_inputs = answers.input_tokens if demand.origins["input_tokens"] == "prompts" else None
+        usage = Usage(own_inputs, answers.output_tokens)
+    return replace(candidate, service=None, timed_ms=timed_ms, usage=usage)
 
 
 def _projected(build: Build, offer: Offer, memory: Fit | None) -> Service | str:
@@ -118,7 +106,7 @@ def _service(candidate: Candidate, offers: Offers) -> Service | str:
     if offer.llama_bench:
         return _benched(offers.benches[offer.name], build, candidate.context)
     if build and candidate.measured_here:
-        return f"It did not run: {build.error.rstrip('.')}." if build.error else build.service or _UNMEASURED
+        return build.did_not_run if build.error else build.service or _UNMEASURED
     if build and not offer.capacity_rps and (offer.has_gpu or offer.vcpus):
         return _projected(build, offer, candidate.memory)
     return _UNMEASURED
@@ -144,13 +132,14 @@ def make_candidate(
         notes.append(f"It was measured on {offer.name}, so the speed that the offer gives is not used.")
     variant = build.variant.name if build else offer.variant
     name = f"{variant}@{offer.name}" if variant else offer.name
-    context = build.context if build else Context()
+    traffic, context = traffic.of(variant), build.context if build else Context()
     if build and build.uncut_context and offer.by_the_token:  # a hosted API has no slots to size
         context = build.uncut_context
     candidate = Candidate(name, offer, build, here, context, notes=tuple(notes))
     if build and not offer.by_the_token:
         longest = traffic.lengths.served(context).longest_tokens
-        candidate = replace(candidate, memory=fit_memory(build, offer, longest, here))
+        memory = fit_memory(build, offer, traffic.demand.study.speed, longest, here)
+        candidate = replace(candidate, memory=memory, mismatch=mismatch(build, offer) if here else None)
 
     service = _service(candidate, offers)
     engine = None if isinstance(service, str) else service.likely
@@ -172,4 +161,5 @@ def make_candidate(
     if build and here and build.drilled:  # also if it did not recover: no cold start makes up for that
         recovery = build.figure("failover", "recovery_s")
     candidate = replace(candidate, cold_start_s=cold_start, recovery_s=recovery)
-    return _with_endpoint_figures(candidate, build) if build and build.variant.endpoint else candidate
+    hosted = build and build.variant.endpoint and offer.by_the_token
+    return _hosted(candidate, build, traffic.demand) if build and hosted else candidate

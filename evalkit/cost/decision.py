@@ -33,16 +33,18 @@ def _cost(outcome: Outcome) -> str:
         if np.isfinite(high) and show_usd(low) != show_usd(high)
         else ""
     )
-    return f"{show_usd(value)} a month{ends}"
+    about = "about " if ends or outcome.candidate.offer.by_the_token else ""
+    return f"{about}{show_usd(value)} a month{ends}"
 
 
 def _recommendation(winner: Outcome) -> str:
     name, count = winner.candidate.name, winner.replicas
     fleet = f"{count:,} replica{'s' if count > 1 else ''}" if winner.fleet else ""
+    passes = f"passes on trust ({' and '.join(winner.assumed)} not measured)" if winner.assumed else "passes"
     if np.isnan(winner.usd):
         fewest = f" with the fewest replicas, {count:,}" if fleet else ""
-        return f"{name} passes{fewest}. It has no price, so its cost was not compared."
-    sentence = f"{name} is the cheapest that passes: {fleet and f'{fleet} for '}{_cost(winner)}."
+        return f"{name} {passes}{fewest}. It has no price, so its cost was not compared."
+    sentence = f"{name} is the cheapest that {passes}: {fleet and f'{fleet} for '}{_cost(winner)}."
     if winner.fleet and winner.traffic.bulk:
         sentence += f" A job takes {show_duration(job_s(winner.candidate, winner.traffic, winner.fleet))}."
     return sentence
@@ -70,6 +72,7 @@ def _closest(outcomes: list[Outcome]) -> Outcome:
         unsettled = sum(check.verdict == "inconclusive" for check in outcome.checks.values())
         return (
             outcome.gate == "self_hosted_only",
+            not outcome.measured,
             len(failures),
             max(failures, default=0),
             unsettled,
@@ -79,11 +82,15 @@ def _closest(outcomes: list[Outcome]) -> Outcome:
     return min(outcomes, key=distance)
 
 
-def _warnings(ranked: list[Outcome], outcomes: list[Outcome], tie: bool) -> list[str]:
-    found = []
+def _warnings(subject: Outcome, ranked: list[Outcome], outcomes: list[Outcome], tie: bool) -> list[str]:
+    """Those on the winner come first, then those on the workload, and those on other candidates last."""
+    found = [f"{subject.candidate.name}: {flag}" for flag in flags(subject)] if ranked else []
+    demand = subject.traffic.demand
+    found += demand.warnings
+    if (log := demand.arrivals.log) and log.duration_s < 0.95 * _DAY_S:
+        found.append(log.assumed)
     if ranked:
         winner = ranked[0]
-        found += [f"{winner.candidate.name}: {flag}" for flag in flags(winner)]
         if tie and ranked[1].rank[1] != winner.rank[1]:
             found.append(
                 f"{winner.candidate.name} at {_cost(winner)} and {ranked[1].candidate.name} at "
@@ -100,10 +107,6 @@ def _warnings(ranked: list[Outcome], outcomes: list[Outcome], tie: bool) -> list
     study = outcomes[0].study
     if study.speed.failover and not any(variant.launch for variant in study.variants):
         found.append("No failover drill was run: speed.failover needs a variant with 'launch'.")
-    found += outcomes[0].traffic.notes
-    time_s = outcomes[0].traffic.time_s
-    if time_s is not None and (span_s := time_s[-1] - time_s[0]) < 0.95 * _DAY_S:
-        found.append(f"The log covers {show_duration(span_s)}. The whole month is taken to look like it.")
     return found
 
 
@@ -114,30 +117,41 @@ def decide(outcomes: list[Outcome], quality: pd.DataFrame) -> Decision:
     tie = bool(winner and runner_up and runner_up.usd_range.low <= winner.usd_range.high * (1 + 1e-9))
     rows = table.set_index("candidate", drop=False)
     summary: dict[str, Any] = dict.fromkeys(
-        ("status", "recommended", "reason", "best_quality", "closest", "relax")
+        ("status", "recommended", "reason", "best_quality", "closest", "closest_measured", "relax")
     )
+    subject = winner or _closest(outcomes)
+
+    def how(outcome: Outcome) -> str:
+        cells = rows.loc[outcome.candidate.name, ["reason", "cure"]].dropna()
+        return " ".join([f"{outcome.candidate.name} comes closest.", *cells])
+
+    measured = [outcome for outcome in outcomes if outcome.measured]
+    lost = _closest(measured) if measured and not passing(measured) else None
+    summary["closest_measured"] = lost and lost.candidate.name
     if winner:
         equals = [outcome for outcome in ranked if outcome.rank[:2] == winner.rank[:2]]
+        reason = _recommendation(winner)
+        if lost:
+            missed = "passes" if all(each.verdict == "fail" for each in measured) else "is known to pass"
+            reason = f"No measured variant {missed}. {reason} Of the measured, {how(lost)}"
         summary |= {
             "status": "recommended",
             "recommended": winner.candidate.name,
-            "reason": _recommendation(winner),
+            "reason": reason,
             "best_quality": _best_quality(equals, quality),
         }
     else:
-        closest = _closest(outcomes)
-        name = closest.candidate.name
-        unsettled = closest.verdict == "inconclusive"
-        opening = "No candidate is known to pass" if unsettled else "No candidate passes"
-        cure = rows.at[name, "cure"] if isinstance(rows.at[name, "cure"], str) else ""
+        unsettled = any(outcome.verdict == "inconclusive" for outcome in outcomes)
         summary |= {
             "status": "inconclusive" if unsettled else "none_passes",
-            "reason": f"{opening}. {name} comes closest. {rows.at[name, 'reason']} {cure}".strip(),
-            "closest": name,
+            "reason": f"No candidate {'is known to pass' if unsettled else 'passes'}. {how(subject)}",
+            "closest": subject.candidate.name,
         }
         if failed := [outcome for outcome in outcomes if outcome.verdict == "fail"]:
             name = _closest(failed).candidate.name
-            summary["relax"] = f"For {name}: {rows.at[name, 'cure']}"
+            summary["relax"] = (
+                f"For {name}: {rows.at[name, 'cure']}" if pd.notna(rows.at[name, "cure"]) else None
+            )
 
     saves = (winner.usd if winner else np.nan) - table["usd_per_month"]
     table["saves_usd_per_month"] = saves.where((saves > 0) & (table["verdict"] != "pass"))
@@ -149,7 +163,7 @@ def decide(outcomes: list[Outcome], quality: pd.DataFrame) -> Decision:
         "runner_up": runner_up and runner_up.candidate.name,
         "tie": tie,
         "compared": bool(winner and np.isfinite(winner.usd)),
-        "warnings": _warnings(ranked, outcomes, tie),
+        "warnings": _warnings(subject, ranked, outcomes, tie),
         "to_settle": plain(open_questions[[*leads, "failed_gate", "reason", "cure"]]),
         "worth_measuring": plain(table.loc[table["label"] == "worth measuring", [*leads, "command"]]),
     }

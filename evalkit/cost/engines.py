@@ -99,35 +99,46 @@ class StepEngine:
 
 @dataclass(frozen=True, eq=False)
 class SweepEngine:
-    """A server known by its throughput at each concurrency, on requests of one mean size."""
+    """A server seen from outside: how long a request takes alone, and how requests share it."""
 
-    requests_per_s: Floats  # by concurrency: 0 to `slots`, past which requests queue
-    prompt_share: float  # of a lone request's time
-    input_tokens: float
-    output_tokens: float
+    pace: Floats  # seconds of lone work that it does in a second, by concurrency: 0 to `slots`, then a queue
+    first_token_s: Floats  # fixed, for each input token, and for each later token where answers come whole
+    token_s: float  # for each token after the first
     context: Context = Context()  # noqa: RUF009
+    least_input_tokens: float = 0  # a shorter prompt than any that was timed is not trusted to be quicker
 
     @property
     def slots(self) -> int:
-        return len(self.requests_per_s) - 1
+        return len(self.pace) - 1
 
     @property
     def writes_answers(self) -> bool:
-        return self.output_tokens > 1
+        return bool(self.token_s or self.first_token_s[2])
 
     def slowed(self, factor: float) -> "SweepEngine":
-        return replace(self, requests_per_s=self.requests_per_s / factor)
+        return replace(self, first_token_s=self.first_token_s * factor, token_s=self.token_s * factor)
+
+    def alone_s(self, input_tokens: Ints, output_tokens: Ints) -> tuple[Floats, Floats]:
+        """To the first token, and from there to the last."""
+        later = np.maximum(output_tokens - 1, 0)
+        fixed, for_input, for_output = self.first_token_s
+        inputs = np.maximum(input_tokens, self.least_input_tokens)
+        return fixed + for_input * inputs + for_output * later, self.token_s * later.astype(float)
 
     def replay(self, stream: Stream) -> tuple[Floats, Floats]:
         from evalkit.cost.simulation import replay_shared
 
-        prompt = self.prompt_share * stream.input_tokens / self.input_tokens
-        later_tokens = np.maximum(stream.output_tokens - 1, 0) / max(self.output_tokens - 1, 1)
-        answer = (1 - self.prompt_share) * later_tokens
-        return replay_shared(stream.arrival_s, prompt, answer, self.requests_per_s)
+        return replay_shared(stream.arrival_s, *self.alone_s(*stream[1:3]), self.pace)
 
 
 Engine = StepEngine | SweepEngine
+
+
+class Swept(NamedTuple):
+    """The input and output tokens that a server was timed at."""
+
+    longest: tuple[float, float]
+    mean: tuple[float, float] | None  # in its concurrency sweep, if it had one
 
 
 class Service(NamedTuple):
@@ -139,6 +150,7 @@ class Service(NamedTuple):
     evidence: Literal["simulated", "estimated"]
     longest_tokens: float = np.inf  # the longest request that was timed
     notes: tuple[str, ...] = ()
+    swept: Swept | None = None
 
     @property
     def engines(self) -> tuple[Engine, Engine, Engine]:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from evalkit.cost.builds import LOAD_TESTS, Build
+from evalkit.cost.builds import Build
 from evalkit.cost.candidates import Candidate
-from evalkit.cost.engines import MEASURES, PERCENTILES, Engine, Service, Stream, latencies_ms, percentiles
+from evalkit.cost.engines import MEASURES, PERCENTILES, Service, latencies_ms, percentiles
+from evalkit.cost.load_tests import LOAD_TESTS, replay_trials
 from evalkit.cost.memory import fitting_together
 from evalkit.cost.sizing import SIMULATED_REQUESTS, saturated_rps
 from evalkit.cost.traffic import APART_S, Traffic
@@ -19,21 +20,6 @@ _COMPARED = (
     "variant machine scenario offered_rps metric measured low high predicted predicted_low predicted_high "
     "error n held_out"
 )
-
-
-def replay_trials(engine: Engine, requests: pd.DataFrame) -> dict[str, np.ndarray]:
-    """Predicted latencies of the successful ones among timed requests, each trial on its real arrivals."""
-    trials = []
-    for _, trial in requests[requests["status"] != "rejected"].groupby("trial"):
-        trial = trial.sort_values("arrival_s", kind="stable")
-        sizes = trial[["input_tokens", "output_tokens"]].astype(float)
-        sizes = sizes.fillna(sizes.mean()).fillna(0)
-        inputs, outputs = (sizes[column].to_numpy(np.int64, copy=True) for column in sizes)
-        arrival_s = trial["arrival_s"].to_numpy(float, copy=True)
-        trials.append(
-            latencies_ms(engine, Stream(arrival_s, inputs, outputs, np.array(trial["status"] == "ok")))
-        )
-    return {measure: np.concatenate([trial[measure] for trial in trials]) for measure in MEASURES}
 
 
 def _compared(build: Build, service: Service, scenario: str) -> Iterator[tuple[Any, ...]]:
@@ -84,10 +70,11 @@ def latency_against_load(builds: list[Build], traffic: Traffic) -> pd.DataFrame:
     """One replica of each measured variant, on random arrivals of the workload's sizes."""
     rows = []
     for build in builds:
-        if not build.service or np.isnan(capacity := saturated_rps(build.service.likely, traffic)):
+        own = traffic.of(build.variant.name)
+        if not build.service or np.isnan(capacity := saturated_rps(build.service.likely, own)):
             continue
         for load in _LOADS:
-            steady = Traffic(load * capacity, load * capacity, 1.0, traffic.lengths, seed=traffic.seed)
+            steady = Traffic(load * capacity, load * capacity, 1.0, own.lengths, seed=traffic.seed)
             stream = steady.streams(1, SIMULATED_REQUESTS["simulated"])["peak"]
             found = percentiles(latencies_ms(build.service.likely, stream))
             figures = {f"{measure}_p{percent}": value for (measure, percent), value in found.items()}

@@ -1,4 +1,4 @@
-"""From the speed stage's records, or from llama-bench, to a model of one replica."""
+"""From the speed stage's steps, or from llama-bench, to a model of one replica."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,6 @@ from evalkit.cost.engines import (
     Floats,
     Service,
     StepEngine,
-    SweepEngine,
     prefill_terms,
 )
 from evalkit.inputs.llama_bench import LlamaBench
@@ -26,7 +25,7 @@ _ATTENTION_SLOWNESS = 3  # for each operation, against the weights': about so on
 _UNKNOWN_SPREAD = 1.25  # stands in for an interval where nothing was repeated
 
 
-def _fit(terms: Floats, seconds: Floats) -> Floats:
+def fit_costs(terms: Floats, seconds: Floats) -> Floats:
     """Non-negative costs for the terms.
 
     Each step is weighted by the inverse of its fitted cost. Short steps then count beside long ones, and
@@ -57,10 +56,10 @@ def _depth_share(shape: Shape | None, depths: pd.Series, least_spread: int) -> f
 def _fit_with_depth(terms: Floats, seconds: Floats, token: int, share: float | None) -> Floats:
     """The last term is depth. With a `share`, its cost is that share of the cost of the term at `token`."""
     if share is None:
-        return _fit(terms, seconds)
+        return fit_costs(terms, seconds)
     tied = terms[:, :-1].copy()
     tied[:, token] += share * terms[:, -1]
-    costs = _fit(tied, seconds)
+    costs = fit_costs(tied, seconds)
     return np.append(costs, share * costs[token])
 
 
@@ -78,7 +77,7 @@ def _fit_decode(steps: pd.DataFrame, slots: int, shape: Shape | None) -> tuple[F
     return np.interp(every, knots, costs[:-1]) * unmeasured, float(costs[-1])
 
 
-def _spread(values: Any) -> tuple[float, float]:
+def spread(values: Any) -> tuple[float, float]:
     """The ends of the interval for the mean of `values`, as multiples of that mean."""
     mean, low, high = repeat_interval(np.asarray(values, float))
     return (low / mean, high / mean) if np.isfinite(high) else (1 / _UNKNOWN_SPREAD, _UNKNOWN_SPREAD)
@@ -119,7 +118,7 @@ def fit_steps(
     steps = steps.assign(fitted_s=engine.step_s(steps[list(scheduler.MAKE_UP)].to_numpy(float)))
     repeated = steps["round"].nunique() > 1
     totals = steps.groupby("round" if repeated else "trial")[["duration_s", "fitted_s"]].sum()
-    fast, slow = _spread(totals["duration_s"] / totals["fitted_s"])
+    fast, slow = spread(totals["duration_s"] / totals["fitted_s"])
     notes = [] if repeated else ["Speed was timed in one round, so its range leaves out slow drift."]
     if 0 < (most := int(steps["decode_seqs"].max())) < engine.slots:
         notes.append(
@@ -127,54 +126,6 @@ def fit_steps(
         )
     timed = requests[requests["scenario"].isin(FITTED_SCENARIOS) & (requests["status"] == "ok")]
     longest = (timed["input_tokens"] + timed["output_tokens"]).max()
-    return Service(engine, engine.slowed(slow), engine.slowed(fast), "simulated", longest, tuple(notes))
-
-
-def fit_sweep(speed: pd.DataFrame, requests: pd.DataFrame, context: Context) -> Service | None:
-    """An endpoint, from its rows of speed.csv and its timed requests."""
-    answered = requests[requests["status"] == "ok"]
-    alone = answered[answered["scenario"] == "single"]
-    if alone.empty:
-        return None
-    sweep = speed[(speed["scenario"] == "concurrency_sweep") & (speed["metric"] == "requests_per_s")]
-    sweep = sweep[sweep["value"] > 0]
-    rates = {1: 1000 / alone["latency_ms"].mean()} | dict(
-        zip(sweep["concurrency"], sweep["value"], strict=True)
-    )
-    sized = answered[answered["scenario"] == "concurrency_sweep"] if len(sweep) else alone
-    sized = sized if len(sized) else alone
-
-    # Past the knee, more clients only queue.
-    slots = int(min(level for level, rate in rates.items() if rate >= 0.95 * max(rates.values())))
-    levels = sorted(rates)
-    curve = np.interp(np.arange(slots + 1), levels, [rates[level] for level in levels])
-    prompt_share = 1.0
-    if (
-        context.generates and sized["output_tokens"].mean() > 1
-    ):  # an answer that is not streamed comes at its end
-        prompt_share = min(
-            alone["ttft_ms"].fillna(alone["latency_ms"]).mean() / alone["latency_ms"].mean(), 1.0
-        )
-    engine = SweepEngine(
-        curve,
-        prompt_share,
-        max(float(np.nan_to_num(sized["input_tokens"].mean())), 1.0),
-        float(np.nan_to_num(sized["output_tokens"].mean())),
-        context,
-    )
-
-    knee = sweep[(sweep["concurrency"] == slots) & (sweep["low"] > 0)]
-    if len(knee):
-        fast, slow = (knee["value"].iloc[0] / knee[end].iloc[0] for end in ("high", "low"))
-    else:
-        rounds = alone.groupby("round")["latency_ms"].mean()
-        fast, slow = _spread(rounds if len(rounds) > 1 else alone["latency_ms"])
-    notes = []
-    if sweep.empty:
-        notes.append("With no concurrency sweep, it is sized for one request at a time. Set speed.sweeps.")
-    elif slots == levels[-1]:
-        notes.append(f"Throughput was still rising at {slots} requests at once, the most that was tried.")
-    longest = (answered["input_tokens"] + answered["output_tokens"]).max()
     return Service(engine, engine.slowed(slow), engine.slowed(fast), "simulated", longest, tuple(notes))
 
 
@@ -197,7 +148,7 @@ def fit_llama_bench(bench: LlamaBench, context: Context) -> Service:
         token_s, depth_s = _rate_and_depth(tokens, depth, [np.mean(test.seconds) for test in answers])
     engine = replace(one_stream(context, token_s, prompt_s), decode_depth_s=depth_s)
     engine.prefill_s[PREFILL_TERMS.index("depth")] = prompt_depth_s
-    fast, slow = zip(*(_spread(test.seconds) for test in bench.tests), strict=True)
+    fast, slow = zip(*(spread(test.seconds) for test in bench.tests), strict=True)
     longest = max(test.depth + test.input_tokens + test.output_tokens for test in bench.tests)
     note = (
         f"Timed by llama-bench on {bench.hardware}, one request at a time; batching may need fewer replicas."
@@ -210,5 +161,5 @@ def _rate_and_depth(tokens: Floats, depth: Floats, seconds: list[Any]) -> tuple[
     attended = depth + tokens / 2
     if len(set(attended)) == 1:
         return sum(seconds) / tokens.sum(), 0.0
-    token_s, depth_s = _fit(np.column_stack([tokens, tokens * attended]), np.array(seconds))
+    token_s, depth_s = fit_costs(np.column_stack([tokens, tokens * attended]), np.array(seconds))
     return token_s, depth_s

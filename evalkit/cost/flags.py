@@ -9,14 +9,31 @@ from evalkit.cost import sizing
 from evalkit.cost.outcomes import Outcome
 from evalkit.cost.traffic import show_rate
 from evalkit.inputs.sizes import context_for
-from evalkit.units import show_bytes, show_duration, show_number
+from evalkit.units import show_bytes, show_duration, show_share
 
 # A shared machine's speed moves by this much from hour to hour, which the rounds of one run cannot show.
 _DRIFT = 1.2
 
 
-def _percent(share: float) -> str:
-    return f"{show_number(100 * share, 2 if share < 0.99 else 4)}%"
+def _own_answers(outcome: Outcome) -> Iterator[str]:
+    """Where what the variant really says is not what it is priced on."""
+    candidate, demand = outcome.candidate, outcome.traffic.demand
+    build, priced = candidate.build, float(demand.sizes[:, 1].mean())
+    if not (build and demand.generates):
+        return
+    natural = build.natural_answers
+    if build.settings.get("reasons") and demand.natural:
+        yield f"It reasons before it answers, so it is priced on its own answers: {priced:,.0f} tokens on average."
+    elif natural and not demand.own_answers and natural.output_tokens.mean() > 1.25 * priced:
+        own = natural.output_tokens.mean()
+        yield f"Its own answers had {own:,.0f} tokens on average, and it is priced on {priced:,.0f}."
+    elif candidate.offer.by_the_token and demand.origins["output_tokens"] == "typed":
+        yield "It is priced on the workload's token counts. For its own, name a set as workload.prompts."
+    if (answers := demand.own_answers) and answers.cut_off > 0.05 * len(answers.output_tokens):
+        yield (
+            f"{answers.cut_off:,} of {len(answers.output_tokens):,} answers stopped at the set's max_tokens, "
+            "so it is priced as if requests had that limit too."
+        )
 
 
 def _untested_load(outcome: Outcome) -> list[str]:
@@ -45,9 +62,9 @@ def _context(outcome: Outcome) -> Iterator[str]:
     context, served = candidate.context, lengths.served(candidate.context)
     limit = f"its context of {context.tokens:,} tokens"
     if served.share < 1:
-        yield f"{_percent(1 - served.share)} of requests are longer than {limit}, and are rejected."
+        yield f"{show_share(1 - served.share)} of requests are longer than {limit}, and are rejected."
     if served.truncated_share:
-        yield f"{_percent(served.truncated_share)} of inputs are cut to {limit}."
+        yield f"{show_share(served.truncated_share)} of inputs are cut to {limit}."
     uncut = candidate.build and candidate.build.uncut_context
     if uncut and (longest := lengths.served(uncut).longest_tokens) > context.tokens:
         yield (
@@ -97,8 +114,11 @@ def flags(outcome: Outcome) -> list[str]:
         if check.assumed
     ]
     found += _context(outcome)
-    if candidate.success_share < 1:
-        found.append(f"{_percent(1 - candidate.success_share)} of the timed requests failed.")
+    if candidate.mismatch:
+        found.append(candidate.mismatch.sentence)
+    if (failures := outcome.failures).failed:
+        found.append(f"{show_share(failures.share)} of the timed requests failed.")
+    found += _own_answers(outcome)
     if service:
         if served.longest_tokens > 1.25 * service.longest_tokens:
             found.append(
@@ -106,8 +126,6 @@ def flags(outcome: Outcome) -> list[str]:
                 f"{service.longest_tokens:,.0f}."
             )
         found += service.notes
-    if offer.by_the_token and candidate.measured_here and not candidate.usage:
-        found.append("It reported no usage on natural answers, so the workload's token counts are priced.")
     found += _untested_load(outcome)
     found += _thin_margins(outcome)
     if offer.by_the_token and served.share and np.isnan(outcome.usd):
@@ -120,7 +138,9 @@ def flags(outcome: Outcome) -> list[str]:
     ):
         found.append("It was timed on the CPU, though the machine has a GPU.")
     if candidate.usable < 1:
-        found.append(f"It may use {_percent(candidate.usable)} of the machine's time, and is sized for that.")
+        found.append(
+            f"It may use {show_share(candidate.usable)} of the machine's time, and is sized for that."
+        )
     if memory and 0.9 < memory.needed_bytes / memory.available_bytes <= 1:
         found.append(
             f"It leaves only {show_bytes(memory.available_bytes - memory.needed_bytes)} of memory free."
@@ -132,5 +152,5 @@ def flags(outcome: Outcome) -> list[str]:
     if outcome.cold and outcome.cold.share:
         start_s = candidate.cold_start_s.value
         length = show_duration(start_s) if np.isfinite(start_s) else "unknown length, which is not priced"
-        found.append(f"{_percent(outcome.cold.share)} of requests wait for a cold start of {length}.")
+        found.append(f"{show_share(outcome.cold.share)} of requests wait for a cold start of {length}.")
     return [*found, *candidate.notes]

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evalkit.cost.engines import Context, Ints
+from evalkit.inputs.demand import Demand
+
+_SAMPLE = 8000
 
 
 class Served(NamedTuple):
@@ -23,11 +26,18 @@ class Served(NamedTuple):
 class Lengths:
     """Request sizes in tokens: one row for each request of a log, else a population to draw from."""
 
-    inputs: Ints
-    outputs: Ints
+    demand: Demand
     input_factor: float = 1.0
     output_factor: float = 1.0
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # whatever depends on no rate
+
+    @property
+    def inputs(self) -> Ints:
+        return self.demand.sizes[:, 0]
+
+    @property
+    def outputs(self) -> Ints:
+        return self.demand.sizes[:, 1]
 
     def take(self, rows: Ints | slice) -> tuple[Ints, Ints]:
         inputs = np.maximum(np.rint(self.inputs[rows] * self.input_factor), 1)
@@ -36,6 +46,17 @@ class Lengths:
     def draw(self, count: int) -> tuple[Ints, Ints]:
         """Rows spread evenly over the population, in a fixed shuffled order."""
         return self.take(np.random.default_rng(0).permutation(count) * len(self.inputs) // count)
+
+    def sample(self, context: Context) -> tuple[Ints, Ints]:
+        """Enough of the requests that fit the context for a percentile, as the model sees them."""
+        if ("sample", context) not in self.memo:
+            inputs, outputs = self.draw(min(len(self.inputs), _SAMPLE))
+            fits = context.serves(inputs, outputs)
+            self.memo["sample", context] = (
+                np.minimum(inputs[fits], context.tokens),
+                outputs[fits] * context.generates,
+            )
+        return self.memo["sample", context]
 
     def served(self, context: Context) -> Served:
         if context not in self.memo:

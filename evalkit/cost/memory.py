@@ -7,8 +7,10 @@ import numpy as np
 
 from evalkit.cost.builds import Build
 from evalkit.cost.gpus import find_gpu
+from evalkit.inputs.sizes import SLOTS, slot_context
 from evalkit.models.memory import estimate_memory
 from evalkit.study import Offer
+from evalkit.study.workload import Speed
 
 HEADROOM = 0.2  # of an offer's memory, kept free where variants share it
 MOST_SLOTS = 64
@@ -35,9 +37,14 @@ def _available_bytes(offer: Offer, build: Build, on_gpu: bool, measured_here: bo
     return offer.ram_bytes or hardware.get("ram_bytes") or np.nan
 
 
-def fit_memory(build: Build, offer: Offer, longest_tokens: int, measured_here: bool) -> Fit | None:
-    """Room for the longest request in every slot. Where it was measured the slots are the measured ones;
-    elsewhere they are as many of those as fit. None where the model's size is unknown."""
+def fit_memory(
+    build: Build, offer: Offer, speed: Speed, longest_tokens: int, measured_here: bool
+) -> Fit | None:
+    """Room for the longest request in every slot. None where the model's size is unknown.
+
+    The slots are those that were measured, or would be. Elsewhere, unless the study sets them, they are as
+    many of those as fit.
+    """
     shape, variant = build.shape, build.variant
     if shape is None or not build.weights_bytes:
         return None
@@ -55,7 +62,9 @@ def fit_memory(build: Build, offer: Offer, longest_tokens: int, measured_here: b
             weights_bytes=build.size_bytes,
         ).total_bytes
 
-    slots, timed_context = (int(build.settings.get(key) or 1) for key in ("slots", "context"))
+    slots = int(build.settings.get("slots") or speed.slots or SLOTS[shape.task])
+    planned = build.context.tokens if speed.context else slot_context([longest_tokens], build.context.tokens)
+    timed_context = int(build.settings.get("context") or (planned if build.context.generates else 1))
     timed_context = int(np.nan_to_num(build.settings.get("memory_context") or 0)) or timed_context
     peak = np.nan
     if build.settings and on_gpu == build.on_gpu:
@@ -73,7 +82,7 @@ def fit_memory(build: Build, offer: Offer, longest_tokens: int, measured_here: b
         )
         contexts = range(1, min(shape.context, build.context.tokens) + 1)
         most_context = bisect_right(contexts, available, key=lambda tokens: needed(tokens, 1))
-        if not measured_here:
+        if not (measured_here or speed.slots):
             slots = max(1, min(slots, most_slots))
     measured = measured_here and np.isfinite(peak) and context == timed_context
     evidence = "measured" if measured else "estimated"

@@ -1,6 +1,6 @@
 """One candidate at one traffic: its fleet, its bill and its verdict."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +11,10 @@ from evalkit.cost.billing import Fleet
 from evalkit.cost.candidates import Candidate
 from evalkit.cost.engines import Engine, Percentiles
 from evalkit.cost.gates import Check, Verdict
+from evalkit.cost.load_tests import NEAR, Failures, LoadTest, failures_in, tests_up_to
 from evalkit.cost.sizing import SIMULATED_REQUESTS, whole
 from evalkit.cost.sleep import ColdStarts
+from evalkit.cost.timed_lengths import Gap, length_gap
 from evalkit.cost.traffic import Traffic
 from evalkit.stats import Interval
 from evalkit.study import Study
@@ -49,11 +51,53 @@ class Outcome:
 
     study: Study = field(repr=False)
     candidate: Candidate
-    traffic: Traffic = field(repr=False)
+    workload: Traffic = field(repr=False)  # the same for every candidate
+    verdicts: pd.DataFrame = field(repr=False)  # gates.csv
     quality: Check | None
 
-    def at(self, traffic: Traffic | None = None, study: Study | None = None) -> "Outcome":
-        return Outcome(study or self.study, self.candidate, traffic or self.traffic, self.quality)
+    def at(self, workload: Traffic | None = None, study: Study | None = None) -> "Outcome":
+        return replace(self, study=study or self.study, workload=workload or self.workload)
+
+    @property
+    def traffic(self) -> Traffic:
+        """The workload, with this variant's own answers."""
+        return self.workload.of(self.candidate.variant)
+
+    @property
+    def replica_rps(self) -> float:
+        """The load on each replica at the peak. A hosted API takes all of it."""
+        return self.traffic.peak_rps / (self.fleet.serving if self.fleet else 1)
+
+    @cached_property
+    def tests(self) -> list[LoadTest]:
+        """The real tests that bear on this load."""
+        build = self.candidate.build
+        if not (build and self.candidate.measured_here):
+            return []
+        return tests_up_to(build.tests, self.replica_rps, self.traffic.bulk is not None)
+
+    @cached_property
+    def failures(self) -> Failures:
+        return failures_in(self.tests, self.study.slo.error_rate)
+
+    @cached_property
+    def gap(self) -> Gap | None:
+        targets, memo = self.study.slo.targets_ms, self.traffic.lengths.memo
+        if (key := ("gap", self.candidate, *targets)) not in memo:
+            memo[key] = length_gap(self.candidate, self.traffic.lengths, targets)
+        return memo[key]
+
+    @property
+    def untimed(self) -> bool:
+        """Whether it is only for want of timings at these lengths that it does not pass."""
+        return bool(self.gap and self.gate and self.checks[self.gate].reason == self.gap.reason)
+
+    @property
+    def _like_tests(self) -> list[LoadTest]:
+        """Those whose requests were no longer than the workload's, so that a slow one counts against it."""
+        served = self.traffic.lengths.served(self.candidate.context)
+        most = 2 * (served.input_tokens + served.output_tokens) + 16
+        return [test for test in self.tests if not len(test.sizes) or test.sizes.sum(axis=1).mean() <= most]
 
     def _fleet_with(self, engine: Engine | None) -> Fleet | None:
         replica_rps = self.candidate.offer.capacity_rps or np.nan
@@ -119,7 +163,8 @@ class Outcome:
         """In the worst period, without the spares."""
         service, fleet = self.candidate.service, self.fleet
         if not (service and fleet) or self.traffic.bulk:
-            return {key: figure.value for key, figure in self.candidate.timed_ms.items()}
+            timed = {} if self.gap and self.gap.longer else self.candidate.timed_ms
+            return {key: figure.value for key, figure in timed.items()}
         size = SIMULATED_REQUESTS[service.evidence]
         periods = [sizing.worst_latency(service.likely, self.traffic, fleet.serving, size)]
         if self.cold:
@@ -132,7 +177,9 @@ class Outcome:
         start_s, *ends_s = candidate.cold_start_s
         if np.isnan(start_s):
             reason = f"{share:.1%} of requests wait for a cold start of unknown length."
-            return Check("inconclusive", reason, f"Give {candidate.offer.name} a 'cold_start'.")
+            return Check(
+                "inconclusive", reason, f"Give {candidate.offer.name} a 'cold_start'.", unmeasured=True
+            )
         likely, short, long = (
             sleep.with_cold_starts(
                 candidate.service, self.traffic, fleet.serving, self._cold_starts(fleet, each)
@@ -141,42 +188,62 @@ class Outcome:
         )
         when = f"With {share:.1%} of requests waiting for a cold start"
         if sizing.misses(short, targets) and (failure := gates.too_slow(when, likely, targets)):
-            return failure._replace(cure=f"{failure.cure[:-1]}, or keep it up for longer.")
+            return failure._replace(cure="Keep it up for longer.")
         if sizing.misses(long, targets):
             reason = f"{when}, it is too close to the latency target to tell."
-            return Check("inconclusive", reason, "Keep it up for longer, or raise the target.")
+            return Check("inconclusive", reason, "Keep it up for longer.")
         return None
 
     def _latency(self) -> Check | None:
-        check = gates.latency(self.study, self.candidate, self.traffic)
-        if not (check and self.fleet) or check.verdict == "fail":
+        """The gravest of what speaks against it: alone, under load, and from cold."""
+        candidate, fleet = self.candidate, self.fleet
+        check = gates.latency(self.study, candidate, self.traffic, self.tests, self.gap)
+        if not (check and fleet) or check.verdict == "fail":
             return check
-        if self.cold and self.cold.share and (cold := self._latency_from_cold(self.fleet, self.cold.share)):
-            return cold
-        if check.verdict == "pass" and not self.fleet.meets_target:
-            reason = "An idle replica only just meets the target, and no fleet of a sensible size does."
-            return Check("fail", reason, "Raise the latency target a little.", 1.0)
-        return check
+        found = [check]
+        if self.cold and self.cold.share:
+            found += filter(None, [self._latency_from_cold(fleet, self.cold.share)])
+        if candidate.evidence != "estimated" and (check.verdict == "pass" or check.unmeasured):
+            if not fleet.meets_target:
+                reason = "An idle replica only just meets the target, and no fleet of a sensible size does."
+                found.append(Check("fail", reason, "", 1.0))
+            elif candidate.service and not self.traffic.bulk:
+                found += filter(
+                    None, [gates.under_load(self.study, candidate, self._like_tests, self.replica_rps)]
+                )
+        return min(found, key=lambda each: (each.verdict != "fail", each.verdict == "pass", each.unmeasured))
 
     @cached_property
     def checks(self) -> dict[str, Check]:
-        """The gates that apply, in order. `assume` stands in for missing evidence, never for a failure."""
+        """The gates that apply, in order. `assume` stands in only for what was never measured."""
         study, candidate, traffic = self.study, self.candidate, self.traffic
+        overloads = (t for t in self._like_tests if t.overloaded and t.offered_rps <= NEAR * self.replica_rps)
         checks = {
             "self_hosted_only": gates.self_hosted(study, candidate),
             "quality": self.quality,
+            "errors": gates.errors(study, candidate, traffic, self.failures),
             "memory": gates.memory(candidate),
             "latency": self._latency(),
             "availability": gates.availability(study, candidate, traffic),
-            "capacity": gates.capacity(candidate, traffic, self.fleet is not None),
+            "capacity": gates.capacity(candidate, traffic, bool(self.fleet), self.gap, next(overloads, None)),
         }
         return {
             gate: check._replace(verdict="pass", assumed=True)
-            if check.verdict == "inconclusive" and gate in candidate.offer.assume
+            if check.unmeasured and gate in candidate.offer.assume
             else check
             for gate, check in checks.items()
             if check
         }
+
+    @property
+    def assumed(self) -> list[str]:
+        return [gate for gate, check in self.checks.items() if check.assumed]
+
+    @property
+    def measured(self) -> bool:
+        """Whether its variant was run on this very offer."""
+        build = self.candidate.build
+        return bool(build and self.candidate.measured_here and not build.error)
 
     @cached_property
     def gate(self) -> str | None:
@@ -212,7 +279,9 @@ def assess(
     study: Study, candidates: list[Candidate], traffic: Traffic, verdicts: pd.DataFrame
 ) -> list[Outcome]:
     """`verdicts` is gates.csv."""
-    return [Outcome(study, each, traffic, gates.quality(study, each, verdicts)) for each in candidates]
+    return [
+        Outcome(study, each, traffic, verdicts, gates.quality(study, each, verdicts)) for each in candidates
+    ]
 
 
 def contenders(outcomes: list[Outcome]) -> list[Outcome]:

@@ -46,7 +46,7 @@ def _displaced(name: str | None, outcomes: list[Outcome]) -> bool:
 
 def break_even(outcomes: list[Outcome]) -> BreakEven:
     """Every candidate from 1/100 to 100 times the traffic, and the rates at which the winner changes."""
-    traffic, able = outcomes[0].traffic, contenders(outcomes)
+    traffic, able = outcomes[0].workload, contenders(outcomes)
     rows, winners = [], []
     for level in LEVELS:
         there = _at(outcomes, traffic.scaled(level))
@@ -62,6 +62,7 @@ def break_even(outcomes: list[Outcome]) -> BreakEven:
                 "usd_per_month": outcome.usd,
                 "evidence": outcome.candidate.evidence,
                 "verdict": outcome.verdict,
+                "assumed": " ".join(outcome.assumed),
                 "winner": outcome is winner,
             }
             for outcome in there
@@ -103,10 +104,11 @@ def _with_speed(outcome: Outcome, factor: float) -> Outcome:
 
 
 def _assumptions(able: list[Outcome], winner: Outcome) -> dict[str, Callable[[float], list[Outcome]]]:
-    study, traffic = winner.study, winner.traffic
+    study, traffic = winner.study, winner.workload
 
     def with_targets(factor: float) -> list[Outcome]:
-        slo = study.slo.model_copy(update={name: target * factor for name, target in study.slo if target})
+        targets = {name: target * factor for name, target in study.slo if target and name.endswith("_s")}
+        slo = study.slo.model_copy(update=targets)
         return [outcome.at(study=study.model_copy(update={"slo": slo})) for outcome in able]
 
     return {
@@ -127,12 +129,15 @@ def sensitivity(outcomes: list[Outcome]) -> pd.DataFrame:
     """
     able, ranked = contenders(outcomes), passing(outcomes)
     found: list[tuple[str, float, str | None]] = []
+    untimed: set[str] = set()  # assumptions under which the winner's timings no longer count
     if ranked:
         winner = ranked[0]
         for assumption, changed in _assumptions(able, winner).items():
             for factor in (tried for step in _FACTORS for tried in (step, 1 / step)):
                 if _displaced(winner.candidate.name, there := changed(factor)):
                     found.append((assumption, factor, _name(_winner(there))))
+                    if any(each.candidate is winner.candidate and each.untimed for each in there):
+                        untimed.add(assumption)
                     break
         rivals = (each for each in ranked if each.candidate.offer.name != winner.candidate.offer.name)
         if (rival := next(rivals, None)) and winner.usd > 0 and rival.usd / winner.usd <= _FACTORS[-1]:
@@ -143,6 +148,8 @@ def sensitivity(outcomes: list[Outcome]) -> pd.DataFrame:
     def sentence(assumption: str, factor: float, name: str | None) -> str:
         size = f"{abs(factor - 1):.0%}" if abs(factor - 1) >= 0.01 else "slightly"
         change = f"{size} {'higher' if factor >= 1 else 'lower'}"
+        if assumption in untimed:
+            return f"With {assumption} {change}, {_name(ranked[0])} would have to be timed again."
         return f"With {assumption} {change}, {f'{name} wins' if name else 'no candidate passes'}."
 
     found.sort(key=lambda entry: abs(np.log(entry[1])))
@@ -152,7 +159,7 @@ def sensitivity(outcomes: list[Outcome]) -> pd.DataFrame:
 
 def savings(outcomes: list[Outcome]) -> pd.DataFrame:
     """What a response cache or shorter inputs would save. The hit rates are examples, not measurements."""
-    able, traffic, today = contenders(outcomes), outcomes[0].traffic, _winner(outcomes)
+    able, traffic, today = contenders(outcomes), outcomes[0].workload, _winner(outcomes)
     changes = {
         f"A cache that answers {hits:.0%} of requests": traffic.scaled(1 - hits) for hits in (0.2, 0.5)
     }
@@ -186,7 +193,7 @@ def _yearly_usd(years: list[Outcome], end: float, replaced: bool = True) -> Any:
 
 def five_years(outcomes: list[Outcome]) -> pd.DataFrame:
     """Spending up to the end of each year, at today's prices. The range joins growth, energy and speed."""
-    traffic, (least, most) = outcomes[0].traffic, outcomes[0].study.growth
+    traffic, (least, most) = outcomes[0].workload, outcomes[0].study.growth
     growths = {0.5: (least + most) / 2, 0.0: least, 1.0: most}
     grown = {rate: [traffic.scaled((1 + rate) ** year) for year in range(YEARS)] for rate in growths.values()}
     tables = []

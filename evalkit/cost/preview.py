@@ -1,4 +1,4 @@
-"""A first look from the models' configs alone: no weights, no measurements, and no simulation."""
+"""A first look from the models' configs alone: no weights and no measurements."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from evalkit import host
-from evalkit.cost import billing
-from evalkit.cost.builds import Build, context_of, cut_context, generates, outlier_limit
+from evalkit.cost.builds import Build, context_of, cut_context
 from evalkit.cost.candidates import Candidate
 from evalkit.cost.engines import Engine, StepEngine
 from evalkit.cost.listings import resolve_offers
-from evalkit.cost.outcomes import size_fleet
+from evalkit.cost.outcomes import Outcome
 from evalkit.cost.pairing import pair_up
 from evalkit.cost.traffic import Traffic, build_traffic
+from evalkit.inputs.demand import Demand, resolve_demand
 from evalkit.inputs.logs import read_workload_log
 from evalkit.models.shape import Shape
 from evalkit.study import Study, Variant
@@ -32,13 +32,17 @@ def _rough(engine: Engine, candidate: Candidate, traffic: Traffic) -> tuple[floa
     return tokens / prompt_s, decode_rate, 1 / (prompt_s + later * full_s / slots) / served.share
 
 
-def _row(study: Study, candidate: Candidate, traffic: Traffic) -> dict[str, Any]:
+def _row(outcome: Outcome) -> dict[str, Any]:
+    candidate, traffic = outcome.candidate, outcome.traffic
     memory, service, offer = candidate.memory, candidate.service, candidate.offer
+    known = memory and np.isfinite(memory.available_bytes)
     row: dict[str, Any] = {
         "candidate": candidate.name,
-        "fits": bool(memory.most_slots) if memory and np.isfinite(memory.available_bytes) else None,
+        "fits": bool(memory.needed_bytes <= memory.available_bytes) if memory and known else None,
         "memory_bytes": memory.needed_bytes if memory else np.nan,
         "offer_memory_bytes": memory.available_bytes if memory else np.nan,
+        "slots": memory.slots if memory else None,
+        "context": memory.context if memory else None,
         "evidence": candidate.evidence,
     }
     slow = fast = (np.nan, np.nan, offer.capacity_rps or np.nan)
@@ -46,18 +50,17 @@ def _row(study: Study, candidate: Candidate, traffic: Traffic) -> dict[str, Any]
         slow, fast = (_rough(engine, candidate, traffic) for engine in (service.slow, service.fast))
     for place, figure in enumerate(("prefill_tokens_per_s", "decode_tokens_per_s", "requests_per_s")):
         row |= {f"{figure}_low": slow[place], f"{figure}_high": fast[place]}
-    for end, (name, speeds) in enumerate({"low": fast, "high": slow}.items()):
-        fleet = size_fleet(study, candidate, traffic, speeds[2] * candidate.usable, None)
-        usd = billing.fleet_usd(candidate, traffic, fleet, end) if fleet else np.nan
+    for name, fleet, usd in zip(("low", "high"), outcome.fleet_range, outcome.usd_range[1:], strict=True):
         row[f"replicas_{name}"] = fleet.machines * candidate.replicas_per_machine if fleet else np.nan
-        row[f"usd_per_month_{name}"] = (
-            billing.token_usd(candidate, traffic).value if offer.by_the_token else usd
-        )
-    notes = [*candidate.notes] if candidate.evidence else [candidate.no_service, *candidate.notes]
-    return row | {"note": " ".join(notes)}
+        row[f"usd_per_month_{name}"] = usd
+    missed = {gate: check.reason for gate, check in outcome.checks.items() if check.verdict == "fail"}
+    notes = [*missed.values(), *([] if candidate.evidence else [candidate.no_service]), *candidate.notes]
+    return row | {"misses": list(missed), "note": " ".join(notes)}
 
 
-def _unbuilt(study: Study, variant: Variant, shape: Shape | None, limit: int | None) -> Build:
+def _unbuilt(
+    study: Study, variant: Variant, shape: Shape | None, size_bytes: int | None, limit: int | None
+) -> Build:
     """A config that lacks a dimension says nothing of size or speed."""
     if variant.endpoint or not (shape and shape.parameters > 0 and shape.layers > 0 and shape.context > 0):
         shape = None
@@ -68,23 +71,31 @@ def _unbuilt(study: Study, variant: Variant, shape: Shape | None, limit: int | N
         study.machine.name,
         context,
         shape,
+        size_bytes,
         hardware=host.hardware(),
         uncut_context=None if context == uncut else uncut,
     )
 
 
 def first_look(
-    study: Study, shapes: Mapping[str, Shape | None], log: pd.DataFrame | None = None
+    study: Study,
+    shapes: Mapping[str, Shape | None],
+    demand: Demand | None = None,
+    sizes_bytes: Mapping[str, int] | None = None,
 ) -> pd.DataFrame:
-    """A row for each candidate: whether it fits, and ranges of speed and cost where they can be projected.
+    """A row for each candidate: whether it fits, ranges of speed and cost where they can be projected, and the
+    gates that it already `misses`. They are worked out as the cost stage does it.
 
-    `shapes` is by variant name; a variant without one gets empty figures. `log` saves reading the workload's
-    log again. Fleets are sized for the load alone, so a latency target may need more.
+    `shapes` and `sizes_bytes` are by variant name; a variant without a shape gets empty figures.
     """
-    if log is None:
-        log = read.requests if (read := read_workload_log(study.workload)) else pd.DataFrame()
-    limit = outlier_limit(study, log)
-    builds = [_unbuilt(study, variant, shapes.get(variant.name), limit) for variant in study.variants]
-    traffic = build_traffic(study, log, pd.DataFrame(), generates(builds))
+    if demand is None:
+        log = read_workload_log(study.workload)
+        generates = all(shape.task == "generate" for shape in shapes.values() if shape)
+        demand = resolve_demand(study, generates=generates, log=log)
+    traffic, limit = build_traffic(demand), demand.outlier_limit
+    builds = [
+        _unbuilt(study, variant, shapes.get(variant.name), (sizes_bytes or {}).get(variant.name), limit)
+        for variant in study.variants
+    ]
     candidates = pair_up(study, resolve_offers(study), builds, traffic)
-    return pd.DataFrame([_row(study, candidate, traffic) for candidate in candidates])
+    return pd.DataFrame([_row(Outcome(study, each, traffic, pd.DataFrame(), None)) for each in candidates])

@@ -1,7 +1,6 @@
 """The steps that read and write the run folder."""
 
 from dataclasses import asdict, replace
-from datetime import datetime
 from typing import Any
 
 import pandas as pd
@@ -15,8 +14,7 @@ from evalkit.cost.listings import MANIFEST_KEY, resolve_offers
 from evalkit.cost.outcomes import Outcome, assess
 from evalkit.cost.pairing import measuring_command, pair_up
 from evalkit.cost.traffic import Traffic, build_traffic
-from evalkit.errors import InputError
-from evalkit.inputs.traffic import summarize
+from evalkit.inputs.demand import stored_demand
 from evalkit.progress import progress
 from evalkit.run import Note, Run
 from evalkit.study import Study
@@ -33,11 +31,8 @@ def check_offers(study: Study, run: Run | None = None) -> None:
 
 
 def read_traffic(study: Study, run: Run, builds: list[Build]) -> Traffic:
-    log = run.records("traffic") if study.workload.log else pd.DataFrame()
-    if study.workload.log and log.empty:
-        raise InputError(f"{run.path} does not hold the log {study.workload.log}. Run the study again.")
-    prompts = run.records("lengths") if study.workload.prompts else pd.DataFrame()
-    return build_traffic(study, log, prompts, generates(builds))
+    demand = stored_demand(study, run, generates(builds))
+    return build_traffic(demand, {build.variant.name: build.demand(demand) for build in reversed(builds)})
 
 
 def list_candidates(study: Study, run: Run, builds: list[Build], traffic: Traffic) -> list[Candidate]:
@@ -64,24 +59,20 @@ def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Dec
     return decide(assess_run(study, run, read_builds(study, run), verdicts), run.table("quality"))
 
 
-def _traffic_summary(traffic: Traffic, run: Run) -> dict[str, Any]:
-    sizes = traffic.lengths.served(Context())
-    summary: dict[str, Any] = {
-        "kind": "bulk" if traffic.bulk else "rate" if traffic.time_s is None else "log",
+def traffic_summary(traffic: Traffic) -> dict[str, Any]:
+    sizes, log = traffic.lengths.served(Context()), traffic.demand.arrivals.log
+    return {
+        "kind": "bulk" if traffic.bulk else "log" if log else "rate",
         "mean_rps": traffic.mean_rps,
         "peak_rps": traffic.peak_rps,
         "requests_per_month": traffic.requests_per_month,
         "input_tokens_mean": sizes.input_tokens,
         "output_tokens_mean": sizes.output_tokens,
         "scale": traffic.scale,
-        "log": None,
+        "sources": traffic.demand.sources,
+        "assumed": [log.assumed] if log else [],
+        "log": asdict(log) if log else None,
     }
-    if traffic.time_s is not None:
-        start = run.manifest.get("traffic", {}).get("start")
-        summary["log"] = asdict(
-            summarize(run.records("traffic"), datetime.fromisoformat(start) if start else None)
-        )
-    return summary
 
 
 def _doubts(compared: pd.DataFrame, winner: pd.DataFrame) -> list[str]:
@@ -99,8 +90,11 @@ def _doubts(compared: pd.DataFrame, winner: pd.DataFrame) -> list[str]:
 
 def save(study: Study, run: Run, builds: list[Build], outcomes: list[Outcome]) -> Decision:
     """Work out all that the report shows, and write it. docs/cost.md lists the files."""
-    traffic = outcomes[0].traffic
+    traffic = outcomes[0].workload
     table, summary = decide(outcomes, run.table("quality"))
+    subject = next(
+        each for each in outcomes if each.candidate.name == (summary["recommended"] or summary["closest"])
+    )
     with progress("Other traffic levels and assumptions") as report:
         curves, changes = outlook.break_even(outcomes)
         report(0.6)
@@ -117,10 +111,10 @@ def save(study: Study, run: Run, builds: list[Build], outcomes: list[Outcome]) -
             "break_even": plain(changes),
             "sensitivity": plain(sensitivity),
             "savings": plain(outlook.savings(outcomes)),
-            "traffic": _traffic_summary(traffic, run),
+            "traffic": traffic_summary(subject.traffic),
         }
     winner = table[table["label"] == "recommended"]
-    summary["warnings"] += _doubts(records["predicted_against_measured"], winner)
+    summary["warnings"][:0] = _doubts(records["predicted_against_measured"], winner)
     totals = five_years[five_years["year"] == outlook.YEARS].set_index("candidate")
     for end in ("", "_low", "_high"):
         table[f"usd_five_years{end}"] = table["candidate"].map(totals[f"usd{end}"])

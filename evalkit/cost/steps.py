@@ -20,7 +20,7 @@ class Costing:
 
     def traffic(self) -> pd.DataFrame:
         names = ("mean_rps", "peak_rps", "requests_per_month")
-        return pd.DataFrame([{name: getattr(self._outcomes[0].traffic, name) for name in names}])
+        return pd.DataFrame([{name: getattr(self._outcomes[0].workload, name) for name in names}])
 
     def predicted_against_measured(self) -> pd.DataFrame:
         return evidence.predicted_against_measured(self._builds)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from evalkit.cost import billing
+from evalkit.cost import billing, gates
+from evalkit.cost.advice import Advice, advise
 from evalkit.cost.engines import MEASURES, PERCENTILES
 from evalkit.cost.flags import flags
 from evalkit.cost.outcomes import Outcome, passing
@@ -45,18 +46,6 @@ def _reason(outcome: Outcome, winner: Outcome | None) -> str:
     return f"It passes at the same cost as {winner.candidate.name}, with {less}."
 
 
-def _cure(outcome: Outcome) -> str:
-    offer = outcome.candidate.offer
-    checks = {
-        gate: check for gate, check in outcome.checks.items() if check.verdict == outcome.verdict != "pass"
-    }
-    cures = list(dict.fromkeys(check.cure for check in checks.values() if check.cure))
-    if unmeasured := [gate for gate, check in checks.items() if check.unmeasured]:
-        gates = ", ".join([*offer.assume, *unmeasured])
-        cures.append(f"Or take it on trust, with 'assume: [{gates}]' on {offer.name}.")
-    return " ".join(cures)
-
-
 def price_basis(outcome: Outcome) -> str | None:
     offer = outcome.candidate.offer
     if offer.by_the_token:
@@ -70,7 +59,8 @@ def price_basis(outcome: Outcome) -> str | None:
 def _row(outcome: Outcome, winner: Outcome | None) -> dict[str, Any]:
     candidate, traffic, fleet = outcome.candidate, outcome.traffic, outcome.fleet
     offer, memory = candidate.offer, candidate.memory
-    successful = traffic.lengths.served(candidate.context).share * candidate.success_share or np.nan
+    error_rate = gates.error_share(candidate, traffic, outcome.failures.share)
+    successful = 1 - error_rate or np.nan
     tokens = sum(float(side.mean()) for side in billing.tokens_per_request(candidate, traffic))
     usd_per_request = at_full = outcome.usd / (traffic.requests_per_month * successful)
     if fleet:
@@ -82,6 +72,7 @@ def _row(outcome: Outcome, winner: Outcome | None) -> dict[str, Any]:
     )
     measured = candidate.build if candidate.measured_here else None
     estimated = candidate.evidence == "estimated" and outcome.verdict != "fail"
+    advice = Advice(f"Measure it on {offer.name}.") if estimated else advise(outcome)
     row = {
         "candidate": candidate.name,
         "variant": candidate.variant,
@@ -98,10 +89,15 @@ def _row(outcome: Outcome, winner: Outcome | None) -> dict[str, Any]:
         "failed_gate": outcome.gate,
         "reason": _reason(outcome, winner),
         "label": label(outcome, winner),
-        "cure": f"Measure it on {offer.name}." if estimated else _cure(outcome),
+        "cure": advice.text,
+        "settings": advice.settings,
         "command": candidate.command if estimated else None,
-        **{gate: outcome.checks[gate].verdict if gate in outcome.checks else None for gate in GATES},
-        "assumed": " ".join(gate for gate, check in outcome.checks.items() if check.assumed),
+        **{
+            gate: outcome.checks[gate].verdict if gate in outcome.checks else None
+            for gate in (*GATES, "errors")
+        },
+        "assumed": " ".join(outcome.assumed),
+        "hardware_mismatch": candidate.mismatch.sentence if candidate.mismatch else None,
         "flags": " ".join(flags(outcome)),
         "replicas_low": low,
         "replicas_high": high,
@@ -115,6 +111,7 @@ def _row(outcome: Outcome, winner: Outcome | None) -> dict[str, Any]:
         if fleet
         else None,
         "job_s": billing.job_s(candidate, traffic, fleet) if fleet and traffic.bulk else None,
+        "error_rate": error_rate if candidate.build else None,
         "success_share": np.nan_to_num(successful),
         "usd_per_mtok": 1e6 * usd_per_request / tokens if tokens else None,
         "usd_per_1k_requests_at_full": 1000 * at_full,
@@ -134,8 +131,12 @@ def _row(outcome: Outcome, winner: Outcome | None) -> dict[str, Any]:
 
 
 def cost_table(outcomes: list[Outcome]) -> pd.DataFrame:
-    """Passing candidates, then the inconclusive, then the failed; each group in the decision's order."""
+    """Passing candidates, then measured losers, then the other offers; each group in the decision's order."""
     winner = next(iter(passing(outcomes)), None)
-    verdicts = ("pass", "inconclusive", "fail")
-    ordered = sorted(outcomes, key=lambda outcome: (verdicts.index(outcome.verdict), outcome.rank))
+
+    def place(outcome: Outcome) -> tuple[Any, ...]:
+        lost = outcome.verdict != "pass"
+        return lost, lost and not outcome.measured, outcome.verdict == "fail", outcome.rank
+
+    ordered = sorted(outcomes, key=place)
     return pd.DataFrame([_row(outcome, winner) for outcome in ordered])

@@ -1,18 +1,16 @@
 """The workload as rates and request sizes, and as the streams that one of several replicas would see."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from evalkit.cost.engines import Floats, Ints, Stream
 from evalkit.cost.lengths import Lengths
-from evalkit.errors import InputError
-from evalkit.inputs.traffic import summarize
-from evalkit.study import Study
+from evalkit.inputs.demand import Demand
 from evalkit.study.workload import Bulk
 from evalkit.units import MONTH_S, show_number
 
@@ -28,7 +26,7 @@ APART_S = 1e5  # separates pieces of a stream that must not queue behind each ot
 class Traffic:
     """A workload. Rates are those of the study, and `scale` multiplies them."""
 
-    rate_rps: float  # while it runs: in business hours, or between a bulk job's start and its deadline
+    rate_rps: float  # while it runs
     busiest_rps: float
     active_share: float  # of the month
     lengths: Lengths = field(repr=False)
@@ -38,8 +36,7 @@ class Traffic:
     bulk: Bulk | None = None
     time_s: Floats | None = field(default=None, repr=False)  # of a log's requests
     busiest: dict[str, range] = field(default_factory=dict, repr=False)  # rows of the log
-    logged_tokens: bool = False
-    notes: tuple[str, ...] = ()
+    own_lengths: dict[str, Lengths] = field(default_factory=dict, repr=False)  # of variants that differ
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -58,8 +55,27 @@ class Traffic:
         return self if factor == 1 else replace(self, scale=self.scale * factor)
 
     def resized(self, input_factor: float = 1.0, output_factor: float = 1.0) -> "Traffic":
-        lengths = replace(self.lengths, input_factor=input_factor, output_factor=output_factor)
-        return replace(self, lengths=lengths)
+        change = partial(replace, input_factor=input_factor, output_factor=output_factor)
+        own = {name: change(lengths) for name, lengths in self.own_lengths.items()}
+        return replace(self, lengths=change(self.lengths), own_lengths=own)
+
+    def with_job(self, bulk: Bulk) -> "Traffic":
+        rate = bulk.items / bulk.deadline_s
+        return replace(
+            self, bulk=bulk, rate_rps=rate, busiest_rps=rate, active_share=bulk.deadline_s / bulk.every_s
+        )
+
+    def of(self, variant: str | None) -> "Traffic":
+        """With that variant's own answers, where they give the lengths."""
+        if variant not in self.own_lengths:
+            return self
+        if variant not in self.memo:
+            self.memo[variant] = replace(self, lengths=self.own_lengths[variant], own_lengths={})
+        return self.memo[variant]
+
+    @property
+    def demand(self) -> Demand:
+        return self.lengths.demand
 
     def streams(self, replicas: int, size: int) -> dict[str, Stream]:
         """About `size` requests of each period in which the latency target must hold."""
@@ -185,61 +201,21 @@ def _busiest(time_s: Floats, lengths: Lengths) -> dict[str, range]:
     return periods
 
 
-def _guessed_lengths(study: Study, prompts: pd.DataFrame) -> tuple[str, ...]:
-    """A warning where no tokenizer counted the prompts of `workload.prompts`."""
-    workload = study.workload
-    guesses = {
-        None: f"are taken as {workload.input_tokens:,} tokens until the speed stage has counted them",
-        "characters": "are guessed at four characters a token, since no tokenizer or server counted them",
-        "server": "are estimated from their characters, scaled to what a server counted in those that it was sent",
-    }
-    counted_by = next(iter(prompts.get("counted_by", ["tokenizer"]))) if len(prompts) else None
-    if not workload.prompts or counted_by not in guesses:
-        return ()
-    return (f"The lengths of the prompts in '{workload.prompts}' {guesses[counted_by]}.",)
-
-
-def build_traffic(study: Study, log: pd.DataFrame, prompts: pd.DataFrame, generates: bool) -> Traffic:
-    """`log` and `prompts` may be empty. Without a model that `generates`, no request has an answer."""
-    workload = study.workload
-    columns = []
-    stated = {
-        "input_tokens": prompts["input_tokens"] if len(prompts) else [workload.input_tokens],
-        "output_tokens": [workload.output_tokens] * max(len(prompts), 1),
-    }
-    for name, given in stated.items():
-        tokens = np.asarray(given, float)
-        if len(log):
-            population, tokens = tokens, log[name].to_numpy(float, copy=True)
-            unknown = np.isnan(tokens)
-            population = population if unknown.all() else tokens[~unknown]
-            tokens[unknown] = np.random.default_rng(study.seed).choice(population, unknown.sum())
-        columns.append(np.rint(tokens).astype(np.int64))
-    lengths = Lengths(columns[0], columns[1] * generates)
-    common: dict[str, Any] = {"scale": workload.scale, "routing": study.routing, "seed": study.seed}
-    logged_tokens = bool(len(log) and log["input_tokens"].notna().any())
-    common["notes"] = () if logged_tokens else _guessed_lengths(study, prompts)
-
-    if bulk := workload.bulk:
-        rate = bulk.items / bulk.deadline_s
-        return Traffic(rate, rate, bulk.deadline_s / bulk.every_s, lengths, bulk=bulk, **common)
-    if workload.rate_rps:
-        peak = workload.peak_rps or workload.rate_rps
-        return Traffic(workload.rate_rps, peak, workload.hours_per_week / 168, lengths, **common)
-
-    if log.empty:
-        raise InputError("workload: give a 'rate', a 'log' or a 'bulk' job.")
-    summary, time_s = summarize(log, None), log["time_s"].to_numpy(float)
-    workload.check_logged_rate(summary.mean_rps)
+def build_traffic(demand: Demand, own: Mapping[str, Demand] | None = None) -> Traffic:
+    """`own` has the demand as each variant meets it."""
+    study, arrivals, lengths = demand.study, demand.arrivals, Lengths(demand)
     return Traffic(
-        summary.mean_rps,
-        max(summary.peak_rps, summary.mean_rps),
-        1.0,
+        arrivals.rate_rps,
+        arrivals.peak_rps,
+        arrivals.active_share,
         lengths,
-        time_s=time_s,
-        busiest=_busiest(time_s, lengths),
-        logged_tokens=logged_tokens,
-        **common,
+        study.workload.scale,
+        study.routing,
+        study.seed,
+        study.workload.bulk,
+        arrivals.time_s,
+        {} if arrivals.time_s is None else _busiest(arrivals.time_s, lengths),
+        {name: Lengths(each) for name, each in (own or {}).items() if each is not demand},
     )
 
 

@@ -211,8 +211,7 @@ def _plain_defaults(study: Study, content: dict[str, Any]) -> list[str]:
     candidates = {
         "workload.peak: the same as the rate": "rate" in given and "peak" not in given,
         f"workload.input_tokens: {workload.input_tokens}": "input_tokens" not in given and not counted,
-        f"workload.output_tokens: {workload.output_tokens}": "output_tokens" not in given
-        and not workload.log,
+        f"workload.output_tokens: {workload.output_tokens}": "output_tokens" not in given and not counted,
         "slo: none, so latency is not gated": not study.slo.targets_ms,
         f"max_utilization: {study.max_utilization:g}": "max_utilization" not in content,
         f"routing: {study.routing}": "routing" not in content,

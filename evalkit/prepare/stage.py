@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit import host
+from evalkit import failures, host
 from evalkit.errors import InputError, StageError
 from evalkit.files import cached_json, digest
 from evalkit.models.gguf_file import gguf_sha256, read_header, shards
@@ -104,8 +104,9 @@ class Preparation:
             self.run.discard("quality")
             self.run.discard("speed")
         self.run.write_records("conversion", pd.DataFrame(findings, columns=["model", *Finding._fields]))
-        self.run.write_table("variants", pd.DataFrame(rows))
+        failures.remember(self.run)
         self.run.update_manifest(models=models, variants=entries)
+        failures.write_variants(self.run, pd.DataFrame(rows))
         self.run.set_notes("quantize", self._notes())
         return self.run.table("variants")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from evalkit import host
+from evalkit import failures, host
 from evalkit.errors import StageError
 from evalkit.files import cache_dir, digest
 from evalkit.inputs.items import ReferenceSet
@@ -23,7 +23,7 @@ from evalkit.quality.texts import Windows, token_windows
 from evalkit.run import Note, Run
 from evalkit.runtimes import worker
 from evalkit.runtimes.build import Build
-from evalkit.runtimes.targets import Target, give_up, ready_variants, reinstate, running, target_of
+from evalkit.runtimes.targets import Target, ready_variants, running, target_of
 from evalkit.study import Study, Variant
 
 SCORING_VERSION = 1  # raise it when a change to scoring makes cached results wrong
@@ -53,7 +53,6 @@ class Scoring:
         self._notes = [Note(f"{data.spec.name}: {note}") for data in sets for note in data.notes]
         self._states: Path | None = None  # the reference's, once it has been scored
         self._taken: set[str] = set()  # steps; one that is taken too early takes those before it
-        self._lost: set[str] = set()  # variants
 
     def describe_sets(self) -> pd.DataFrame:
         keys = ("name", "kind", "path", "limit")
@@ -102,7 +101,9 @@ class Scoring:
             not table.empty
             and (table.loc[table["note"] == NOT_FINITE, "variant"] == self.study.reference).any()
         ):
-            give_up(self.run, str(self.study.reference), "quality", NOT_FINITE)  # or it passes by definition
+            failures.give_up(
+                self.run, str(self.study.reference), "quality", NOT_FINITE
+            )  # or it passes by definition
         described = {
             data.spec.name: {"kind": data.spec.kind, "sha256": data.sha256, "labelled": data.labelled}
             for data in self.sets
@@ -132,14 +133,12 @@ class Scoring:
         rows = []
         for variant in variants:
             self._unavailable = {key: why for key, why in self._unavailable.items() if key[1] != variant.name}
-            if variant.name in self._lost:
-                reinstate(self.run, variant.name)
             try:
                 with host.cpu_turn(alone=False), progress(f"Scoring {variant.name}") as report:
                     rows.append({"variant": variant.name, **self._score(variant, report)})
+                failures.succeed(self.run, variant.name, "quality")
             except (StageError, OSError) as error:
-                self._lost.add(variant.name)
-                give_up(self.run, variant.name, "quality", error)
+                failures.give_up(self.run, variant.name, "quality", error)
                 rows.append({"variant": variant.name, "error": str(error)})
         return pd.DataFrame(rows)
 

@@ -12,6 +12,7 @@ from evalkit.messages import Message
 Floats = NDArray[np.float32]
 Prompt = str | Sequence[Message]  # messages go through the chat template; a string is taken as it is
 Role = Literal["query", "document", "text"]
+SILENT_TOKENS = 16  # so many without any text were spent on reasoning, even if the server does not say so
 
 
 class Question(NamedTuple):
@@ -103,6 +104,8 @@ class Timing:
     detokenize_ms: float = np.nan
     counts_estimated: bool = False  # the server gave no `usage`
     error: str = ""
+    reasoned: bool = False
+    answered: bool = True  # false where the token limit was used up before any of the answer came
 
 
 class Trial(NamedTuple):

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
+from evalkit import failures
 from evalkit.errors import InputError
 from evalkit.files import digest
 from evalkit.models.gguf_file import gguf_sha256
@@ -88,30 +87,5 @@ def running(target: Target, run: Run) -> Iterator[Launched | None]:
 
 
 def ready_variants(study: Study, run: Run, stage: str) -> list[Variant]:
-    """Those that no earlier stage has lost. What this stage or a later one lost gets another try."""
-    table = run.table("variants")
-    if table.empty:
-        return []
-    retried = ("quality", "speed") if stage == "quality" else ("speed",)
-    again = table["failed_in"].isin(retried)
-    run.write_table("variants", _with_status(table, again, "ok", None, None))
-    ready = set(table.loc[again | (table["status"] == "ok"), "variant"])
+    ready = failures.ready(run, stage)
     return [variant for variant in study.variants if variant.name in ready]
-
-
-def give_up(run: Run, variant: str, stage: str, why: object, status: str = "failed") -> None:
-    table = run.table("variants")
-    run.write_table("variants", _with_status(table, table["variant"] == variant, status, str(why), stage))
-
-
-def reinstate(run: Run, variant: str) -> None:
-    """For another try at a step, in the same notebook."""
-    table = run.table("variants")
-    run.write_table("variants", _with_status(table, table["variant"] == variant, "ok", None, None))
-
-
-def _with_status(table: pd.DataFrame, rows: pd.Series, *values: Any) -> pd.DataFrame:
-    columns = dict(zip(("status", "error", "failed_in"), values, strict=True))
-    return table.assign(
-        **{name: table[name].astype(object).mask(rows, value) for name, value in columns.items()}
-    )

@@ -1,20 +1,30 @@
 """A loaded variant under a clock: it makes requests of the workload's sizes, and runs trials with them."""
 
+import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from evalkit.runtimes.build import Build, runtime_class
-from evalkit.runtimes.protocols import Request, Server
+from evalkit.runtimes.protocols import SILENT_TOKENS, Prompt, Request, Server, Trial
 from evalkit.speed import telemetry
 from evalkit.speed.course import Course, Plan, Result
-from evalkit.speed.prompts import Prompts
+from evalkit.speed.prompts import NONCE_WORDS, Prompts
 
 if TYPE_CHECKING:
     from evalkit.runtimes.targets import Target
+
+NO_ANSWER = (
+    "It spent the whole token limit on reasoning, and gave no answer. Name a generate set as workload.prompts, "
+    "so that its natural answers are timed, or count the reasoning in workload.output_tokens."
+)
+_REASONING_LIMIT = 4096  # tokens, where the set allows no more
+_PICKS_APART = 167  # each round starts at another of the user's prompts
+_SIZED_BY_US = ("cold_start", "probe", "concurrency_sweep")  # they measure the server, whatever it says
 
 
 class Bench:
@@ -22,6 +32,7 @@ class Bench:
         self.plan, self.course, self.spawned_at = plan, course, spawned_at
         self.deadline = spawned_at + course.left_s
         self.random = np.random.default_rng([plan.seed, course.round])  # the same sizes for every variant
+        self._picks = itertools.count(course.round * _PICKS_APART)
         self.local, self.encodes = isinstance(target, Build), target.task != "generate"
         self.gpu = isinstance(target, Build) and target.device == "cuda"
         self.figures: dict[str, float] = {}
@@ -59,26 +70,46 @@ class Bench:
             for (tokens, out), at in zip(sizes, times, strict=True)
         ]
 
-    def drawn(self, count: int, arrivals_s: Sequence[float] | np.ndarray = ()) -> list[Request]:
-        demand = self.plan.demand
-        rows = self.random.integers(len(demand.sizes), size=self.plan.max_requests)[:count]
-        if not demand.prompts:
-            return self.sized(demand.sizes[rows], arrivals_s)
+    def of_rows(self, rows: np.ndarray, arrivals_s: Sequence[float] | np.ndarray = ()) -> list[Request]:
+        """The requests of these rows of the load profile."""
         times = arrivals_s if len(arrivals_s) else np.zeros(len(rows))
-        return [
-            Request(
-                self.prompts.own(demand.prompts[row]),
-                int(demand.sizes[row, 0]),
-                int(demand.sizes[row, 1]),
-                float(at),
-            )
-            for row, at in zip(rows, times, strict=True)
-        ]
+        return [self._request(int(row), float(at)) for row, at in zip(rows, times, strict=True)]
+
+    def _request(self, row: int, arrival_s: float) -> Request:
+        tokens, outputs = map(int, self.plan.profile.sizes[row])
+        limit = self._answer_limit(tokens) if self.course.natural else max(outputs, 1)
+        return Request(self._prompt(row, tokens), tokens, 0 if self.encodes else limit, arrival_s)
+
+    def _answer_limit(self, input_tokens: int) -> int:
+        assert self.plan.profile.prompts
+        limit = max(self.plan.profile.prompts.answer_limit, _REASONING_LIMIT * self.course.reasons)
+        return max(min(limit, self.plan.engine.context - input_tokens - 2 * NONCE_WORDS), 1)
+
+    def _prompt(self, row: int, tokens: int) -> Prompt:
+        """A server may end its answer to random words at once, so it gets the user's own, padded to length."""
+        own = self.plan.profile.prompts
+        if own and own.rows is not None:
+            return self.prompts.own(own.texts[own.rows[row]])
+        if own and not self.local and not self.encodes and (own.named or self.course.natural):
+            pick = next(self._picks) % len(own.texts)
+            lacking = tokens - round(own.tokens[pick] * self.course.tokens_per_planned)
+            if self.course.natural or lacking >= 0:
+                return self.prompts.own(own.texts[pick], lacking)
+        return self.prompts.synthetic(tokens)
+
+    def drawn(self, count: int, arrivals_s: Sequence[float] | np.ndarray = ()) -> list[Request]:
+        """With `arrivals_s` long requests may bunch up, as they do in real traffic."""
+        profile, most = self.plan.profile, self.plan.max_requests
+        if len(arrivals_s) and not self.plan.metered:
+            rows = self.random.integers(len(profile.population), size=most)
+        else:
+            rows = profile.spread_rows(most, self.random)
+        return self.of_rows(rows[:count], arrivals_s)
 
     def most(self, seconds: float) -> int:
         """More requests than could be sent in the time, without making thousands that will not be."""
         known = max(self.course.capacities_rps, default=math.inf)
-        tokens = max(float(self.plan.demand.sizes[:, 0].mean()), 1)
+        tokens = max(float(self.plan.profile.population[:, 0].mean()), 1)
         return int(
             min(
                 self.plan.max_requests,
@@ -98,17 +129,26 @@ class Bench:
     ) -> Result:
         before = telemetry.read(self.gpu)
         limit_s = min(send_s + grace_s, self.left_s())
-        extra = {"natural": True} if scenario == "natural" else {}
+        extra = {"natural": True} if self.course.natural and scenario not in _SIZED_BY_US else {}
         trial = self.server.serve(requests, concurrency=concurrency, send_s=send_s, limit_s=limit_s, **extra)
+        if scenario not in _SIZED_BY_US:
+            _hold_to_an_answer(trial, self.course.natural)
         own = {"threads": self.threads[1], "batch_size": self.plan.engine.slots} if self.local else {}
         named = {**own, **({"concurrency": concurrency} if concurrency else {}), **settings}
         planned = [request.input_tokens for request in requests[: len(trial.timings)]]
         return Result(scenario, named, trial, telemetry.since(before, self.gpu), planned)
 
-    def closed(self, scenario: str, concurrency: int, seconds: float, **settings: float) -> Result:
+    def closed(
+        self,
+        scenario: str,
+        concurrency: int,
+        seconds: float,
+        make: Callable[[int], list[Request]] | None = None,
+        **settings: float,
+    ) -> Result:
         """Sending stops early enough for the last wave of requests to end within the time."""
         wave_s = concurrency / (max(self.course.capacities_rps, default=0) or math.inf)
-        requests = self.drawn(max(self.most(seconds), min(concurrency, self.plan.max_requests)))
+        requests = (make or self.drawn)(max(self.most(seconds), min(concurrency, self.plan.max_requests)))
         return self.trial(scenario, requests, concurrency, max(seconds - wave_s, 0.01), **settings)
 
     def short(self, tokens: int, outputs: int) -> tuple[int, int]:
@@ -126,3 +166,25 @@ class Bench:
             "first_request_s": durations_s[0],
             "warm_up_s": max(durations_s[0] - durations_s[1], 0),
         }
+
+    def choose_answers(self) -> None:
+        """Forced answers have the workload's lengths. But where a server bills whatever it says, or reasons
+        before it says anything, only its natural answers show what a request takes."""
+        course, own = self.course, self.plan.profile.prompts
+        if self.local or self.encodes or not own or not (own.named or self.plan.natural != "never"):
+            return
+        request = Request(self.prompts.own(own.texts[0]), own.tokens[0] + NONCE_WORDS, SILENT_TOKENS)
+        for timing in self.trial("probe", [request], 1, 1).trial.timings:
+            course.tokens_per_planned = max(timing.input_tokens - NONCE_WORDS, 1) / own.tokens[0]
+            course.reasons = timing.reasoned
+        course.natural = self.plan.natural == "always" or (course.reasons and self.plan.natural != "never")
+
+
+def _hold_to_an_answer(trial: Trial, natural: bool) -> None:
+    for timing in trial.timings:
+        if not timing.answered:
+            timing.status, timing.error = "failed", NO_ANSWER
+    lengths = [timing.output_tokens for timing in trial.timings if timing.status == "ok"]
+    for timing in trial.timings if natural else ():
+        if timing.status != "ok" and timing.answered:  # its limit says nothing of its length
+            timing.output_tokens = round(fmean(lengths or [0]))

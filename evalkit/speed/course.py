@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from evalkit.files import digest
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.protocols import Trial
 from evalkit.speed import telemetry
-from evalkit.speed.demand import Demand
+from evalkit.speed.load_profile import LoadProfile
 
 MOST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Plan:
-    demand: Demand
+    profile: LoadProfile
     engine: EngineSettings
     thread_counts: list[int]  # to sweep, ending with the default
     sweeps: bool
@@ -24,11 +25,18 @@ class Plan:
     max_utilization: float
     targets_ms: dict[tuple[str, int], float]
     seed: int
+    natural: Literal["always", "if it reasons", "never"] = (
+        "never"  # when answers are left to end by themselves
+    )
 
     @property
-    def load(self) -> tuple[Any, ...]:
+    def load(self) -> str:
         """What the load tests depend on, and no other scenario does."""
-        return self.demand.rates_rps, self.demand.round_robin, self.max_utilization
+        return digest(self.profile.rates_rps, self.profile.round_robin, self.max_utilization)
+
+    @property
+    def targets(self) -> str:
+        return digest(sorted(self.targets_ms.items()))
 
 
 @dataclass
@@ -42,8 +50,11 @@ class Course:
     capacities_rps: list[float] = field(default_factory=list)
     replicas: int = 1
     hopeless: str = ""  # why no load could meet the latency target
-    missed_ms: dict[tuple[str, int], float] | None = None  # the targets that it was given up under
-    tested_load: tuple[Any, ...] | None = None  # the `Plan.load` of its last round
+    given_up_under: str | None = None  # the `Plan.targets` that it could not meet
+    tested_load: str | None = None  # the `Plan.load` of its last round
+    tokens_per_planned: float = 1.0  # a server's count of the user's prompts, over ours
+    reasons: bool = False  # before it answers
+    natural: bool = False  # its answers are left to end by themselves
 
     @property
     def capacity_rps(self) -> float:
@@ -53,7 +64,7 @@ class Course:
 
 class Result(NamedTuple):
     scenario: str
-    settings: dict[str, float]  # threads, concurrency, batch_size, batch_wait_ms, offered_rps
+    settings: dict[str, int | float]  # threads, concurrency, batch_size, batch_wait_ms, offered_rps
     trial: Trial
     usage: telemetry.Usage
     planned_tokens: Sequence[int] = ()  # each prompt's length as planned; a server may count it otherwise
@@ -83,7 +94,7 @@ class Measurement:
 
     def resumed(self, plan: Plan, budget_s: float) -> "Measurement":
         """As much of it as holds under `plan`. The load tests are in the last round."""
-        if self.course.missed_ms not in (None, plan.targets_ms):  # it was cut short by another latency target
+        if self.course.given_up_under not in (None, plan.targets):
             return Measurement(Course(budget_s))
         if self.course.tested_load in (None, plan.load):
             return self

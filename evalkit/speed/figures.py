@@ -8,7 +8,7 @@ import numpy as np
 
 from evalkit.runtimes.protocols import Timing
 from evalkit.speed.course import Result
-from evalkit.speed.rates import capacity_rps, closed_rps, token_rates
+from evalkit.speed.rates import capacity_rps, closed_rps, steady_rps, token_rates
 from evalkit.stats import UNKNOWN, Interval, proportion_interval, quantile_interval, repeat_interval
 from evalkit.units import show_number
 
@@ -32,7 +32,7 @@ def trial_rows(
 ) -> list[Row]:
     groups: dict[tuple[Any, ...], list[Result]] = defaultdict(list)
     for result in results:
-        if result.scenario not in ("probe", "natural") and result.trial.timings:
+        if result.scenario != "probe" and result.trial.timings:
             groups[result.scenario, *sorted(result.settings.items())].append(result)
     return [
         {"scenario": group[0].scenario, **group[0].settings, **figure}
@@ -71,7 +71,8 @@ def _figures(
     counted = [timing for timing in timings if overloaded or timing.status != "unfinished"]
     if counted:
         yield row("error_rate", proportion_interval(len(counted) - len(served), len(counted)), len(counted))
-    rates = [(capacity_rps if open_loop else closed_rps)(result.trial) for result in group]
+    rate_of = capacity_rps if open_loop else steady_rps if scenario == "concurrency_sweep" else closed_rps
+    rates = [rate_of(result.trial) for result in group]
     yield row(
         "requests_per_s", repeat_interval(rates), len(served), note=overload(group[0]) if open_loop else None
     )

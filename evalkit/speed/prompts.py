@@ -2,11 +2,8 @@
 
 import random
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from evalkit.runtimes.build import Build, load_tokenizer
 from evalkit.runtimes.protocols import Prompt
-from evalkit.runtimes.tokens import prompt_tokens
 
 # Each is one token after a space, in every English tokenizer that we know.
 WORDS = (  # noqa: SIM905
@@ -41,19 +38,14 @@ class Prompts:
             return " ".join(self._random.choices(self._words, k=max(count, NONCE_WORDS)))
         return " ".join(["the", *self._random.choices(self._words, k=count - 1)])
 
-    def own(self, prompt: Prompt) -> Prompt:
-        """A user's prompt. The engine forgets each request, but a server needs a new start to do so."""
+    def own(self, prompt: Prompt, padding: int = 0) -> Prompt:
+        """A user's prompt, `padding` tokens longer. The engine forgets each request, but a server needs a new
+        start to do so."""
         if not self._cached_elsewhere:
             return prompt
-        nonce = " ".join(self._random.choices(self._words, k=NONCE_WORDS)) + "\n"
+        nonce = " ".join(self._random.choices(self._words, k=max(padding, NONCE_WORDS))) + "\n"
         if isinstance(prompt, str):
             return nonce + prompt
         first, *rest = prompt
         messages: Sequence[dict[str, str]] = [{**first, "content": nonce + first["content"]}, *rest]
         return messages
-
-
-def count_tokens(build: Build, prompts: Sequence[Prompt]) -> list[int]:
-    """A worker's task."""
-    tokenizer = load_tokenizer(Path(build.path), build.trust_remote_code)
-    return [len(prompt_tokens(tokenizer, prompt)) for prompt in prompts]

@@ -42,6 +42,10 @@ def on_variant(name: str, runtime: str, results: list[Result], endings: list[End
     course, facts = endings[-1].course, endings[-1].facts
     if course.hopeless:
         yield Note(f"{name}: {course.hopeless}. It was not tested under load.")
+    timings = [timing for result in results if result.scenario == "single" for timing in result.trial.timings]
+    if not course.natural and any(timing.reasoned for timing in timings):
+        cure = "For its natural answers, name a generate set as workload.prompts, and leave workload.lengths out."
+        yield Note(f"{name} reasons, and that was counted within the workload's output tokens. {cure}", True)
     if course.replicas > 1:
         capacity = show_number(course.capacity_rps, 2)
         yield Note(
@@ -50,12 +54,7 @@ def on_variant(name: str, runtime: str, results: list[Result], endings: list[End
     for result in results:
         if result.scenario in ("expected", "peak") and (verdict := overload(result)):
             yield Note(f"{name} {verdict}, at the {result.scenario} load.", warning=True)
-    if not any(
-        timing.status == "ok"
-        for result in results
-        if result.scenario == "single"
-        for timing in result.trial.timings
-    ):
+    if not any(timing.status == "ok" for timing in timings):
         yield Note(
             f"{name}: no request of the workload's size was served. Check its context, or raise speed.budget.",
             True,

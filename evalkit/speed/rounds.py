@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from evalkit.runtimes.protocols import Request, Timing, Trial
+from evalkit.runtimes.protocols import Timing, Trial
 from evalkit.speed import sweeps, telemetry
 from evalkit.speed.bench import Bench
 from evalkit.speed.course import MOST_ROUNDS, Course, Ending, Plan, Result
-from evalkit.speed.demand import Stretch
+from evalkit.speed.load_profile import Stretch
 from evalkit.speed.rates import capacity_rps, none_ended
 
 if TYPE_CHECKING:
@@ -28,10 +28,11 @@ def measure(target: "Target", plan: Plan, course: Course, spawned_at: float) -> 
     if course.round == 0:
         overhead_s = time.time() - spawned_at
         course.rounds = int(np.clip(0.4 * course.left_s // overhead_s, 1, MOST_ROUNDS))
+        bench.choose_answers()
     remaining = course.rounds - course.round
     spare_s = bench.left_s() - (remaining - 1) * (time.time() - spawned_at)
     # Every round gets the same share, and the load tests theirs on top.
-    load_share = LOAD_TEST_SHARE if plan.demand.rates_rps else 0.0
+    load_share = LOAD_TEST_SHARE if plan.profile.rates_rps else 0.0
     each = (1 - load_share) / course.rounds
     seconds = max(spare_s, 0.1) * each / (each * remaining + load_share)
     sweeping = plan.sweeps and not plan.metered
@@ -47,6 +48,7 @@ def measure(target: "Target", plan: Plan, course: Course, spawned_at: float) -> 
     course.hopeless = _missed_target(bench, single.trial)
     if bench.local:
         yield from sweeps.probes(bench, single.trial)
+    yield from sweeps.length_probes(bench, single.trial)
     if not plan.metered:
         bulk = bench.closed("bulk", plan.engine.slots, 0 if course.hopeless else 0.4 * share * seconds)
         course.capacities_rps[-1] = max(capacity_rps(bulk.trial), course.capacities_rps[-1])
@@ -54,10 +56,10 @@ def measure(target: "Target", plan: Plan, course: Course, spawned_at: float) -> 
     # An encoder's sweep goes on to larger batches than it is served with, and their memory is never given back.
     peaks = _peaks(bench) if sweeping and bench.local and bench.encodes else {}
     if course.hopeless:
-        course.rounds, course.missed_ms = course.round + 1, plan.targets_ms
+        course.rounds, course.given_up_under = course.round + 1, plan.targets
     else:
         if sweeping:
-            yield from sweeps.concurrency_sweep(bench, 0.4 * seconds)
+            yield from sweeps.concurrency_sweep(bench, single.trial, 0.4 * seconds)
         if remaining == 1:
             yield from _load_tests(bench)
             course.tested_load = plan.load
@@ -79,8 +81,11 @@ def _missed_target(bench: Bench, single: Trial) -> str:
         name = "latency_ms" if bench.encodes and measure == "ttft_ms" else measure
         served = [timing for timing in single.timings if timing.status == "ok"]
         values = [getattr(timing, name) for timing in served]
-        usual = any(_share_as_long(bench.plan.demand.sizes, one) > 1 - percentile / 100 for one in served)
-        if usual and min(values) > 1.2 * target_ms:  # by more than noise
+        usual = any(
+            _share_as_long(bench.plan.profile.population, one) > 1 - percentile / 100 for one in served
+        )
+        enough = len(served) >= 6 or not bench.plan.metered  # a hosted API is judged on these requests alone
+        if usual and enough and min(values) > 1.2 * target_ms:  # by more than noise
             what = f"{measure.removesuffix('_ms')}_p{percentile}"
             took = f"one request on an idle replica took {min(values):,.0f} ms"
             return f"{what} is to be {target_ms:,.0f} ms, and {took}"
@@ -93,21 +98,19 @@ def _share_as_long(sizes: np.ndarray, timing: Timing) -> float:
 
 
 def _load_tests(bench: Bench) -> Iterator[Result]:
-    plan, demand, course = bench.plan, bench.plan.demand, bench.course
+    plan, profile, course = bench.plan, bench.plan.profile, bench.course
     capacity = course.capacity_rps
     if not capacity:
         return
-    if plan.metered and demand.prompts:
-        yield bench.trial("natural", _natural(bench), 2, 0.25 * bench.left_s())
-    if demand.rates_rps and not plan.metered:
-        course.replicas = math.ceil(demand.rates_rps["peak"] / (capacity * plan.max_utilization))
-    for index, (scenario, rate) in enumerate(demand.rates_rps.items()):
-        seconds = bench.left_s() / (len(demand.rates_rps) - index)
+    if profile.rates_rps and not plan.metered:
+        course.replicas = math.ceil(profile.rates_rps["peak"] / (capacity * plan.max_utilization))
+    for index, (scenario, rate) in enumerate(profile.rates_rps.items()):
+        seconds = bench.left_s() / (len(profile.rates_rps) - index)
         grace_s = min(0.5 * seconds, max(0.1 * seconds, 3 / capacity))
         most = plan.max_requests if plan.metered else bench.most(seconds)
-        arrivals = demand.arrivals(scenario, course.replicas, most, bench.random)
+        arrivals = profile.arrivals(scenario, course.replicas, most, bench.random)
         if isinstance(arrivals, Stretch):
-            requests = bench.sized(arrivals.sizes, arrivals.time_s)
+            requests = bench.of_rows(arrivals.rows, arrivals.time_s)
         else:
             requests = bench.drawn(len(arrivals), arrivals)
         # The time for stragglers is mostly not needed, so they may also take some of the next trial's.
@@ -117,13 +120,3 @@ def _load_tests(bench: Bench) -> Iterator[Result]:
         # A test that the budget ended before a full batch could have been answered shows no overload.
         if not none_ended(result.trial) or result.trial.duration_s > 2 * plan.engine.slots / capacity:
             yield result
-
-
-def _natural(bench: Bench) -> list[Request]:
-    """Only the user's own prompts have answers of a natural length."""
-    demand = bench.plan.demand
-    limit = max(1024, 4 * int(demand.sizes[:, 1].max()))
-    return [
-        Request(prompt, int(size), limit)
-        for prompt, (size, _) in zip(demand.prompts[:32], demand.sizes, strict=False)
-    ]

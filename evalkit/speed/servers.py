@@ -31,7 +31,7 @@ def drill(server: Launched, target: Remote, plan: Plan, course: Course) -> dict[
         return {}
     limit_s = _KILL_AT_S + 3 * server.ready_s + 8 / capacity_rps + 2
     gap_s = max(1 / (_DRILL_LOAD * capacity_rps), limit_s / plan.max_requests)
-    tokens, outputs = map(int, np.median(plan.demand.sizes, axis=0))
+    tokens, outputs = map(int, np.median(plan.profile.population, axis=0))
     prompts = Prompts(lambda _: 0, cached_elsewhere=True)
     requests = [
         Request(prompts.synthetic(tokens), tokens, outputs, at) for at in np.arange(0, limit_s, gap_s)

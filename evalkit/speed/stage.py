@@ -1,6 +1,5 @@
 """The steps of the speed stage."""
 
-import pickle
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,9 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit import host
+from evalkit import failures, host
 from evalkit.errors import StageError
-from evalkit.files import atomic, digest
+from evalkit.files import digest
+from evalkit.inputs.demand import Demand, stored_demand
 from evalkit.inputs.items import ReferenceSet
 from evalkit.models.lineup import room_bytes
 from evalkit.models.memory import MemoryEstimate, estimate_memory
@@ -19,11 +19,11 @@ from evalkit.progress import Report, progress
 from evalkit.run import Note, Run
 from evalkit.runtimes import worker
 from evalkit.runtimes.build import Build
-from evalkit.runtimes.targets import Remote, Target, give_up, ready_variants, running, target_of, twin_of
-from evalkit.speed import remarks, servers, tables, telemetry
-from evalkit.speed.course import MOST_ROUNDS, Course, Ending, Measurement, Plan, Result
-from evalkit.speed.demand import Demand
-from evalkit.speed.planning import demand_of, max_context, plan_for
+from evalkit.runtimes.protocols import Prompt
+from evalkit.runtimes.targets import Remote, Target, ready_variants, running, target_of, twin_of
+from evalkit.speed import checkpoints, own_prompts, remarks, servers, tables, telemetry
+from evalkit.speed.course import MOST_ROUNDS, Ending, Measurement, Plan, Result
+from evalkit.speed.planning import max_context, plan_for
 from evalkit.study import Study, Variant
 from evalkit.units import show_bytes
 
@@ -42,6 +42,7 @@ class Benchmark:
     """Take the steps in order: `plan`, `measure`, `summarize`."""
 
     def __init__(self, study: Study, run: Run, prompts: ReferenceSet | None = None) -> None:
+        """`prompts` is the set that `own_prompts.set_for` names."""
         self.study, self.run, self._prompts = study, run, prompts
         self._entrants: list[_Entrant] = []
         self._demand: Demand | None = None  # until it is planned
@@ -50,13 +51,14 @@ class Benchmark:
         """Each variant's engine settings and memory estimate. One that will not fit is skipped."""
         study, run = self.study, self.run
         targets = [(variant, target_of(variant, run)) for variant in ready_variants(study, run, "speed")]
-        counter = next((target for _, target in targets if isinstance(target, Build)), None)
-        demand = demand_of(
-            study, run.records("traffic") if study.workload.log else pd.DataFrame(), self._prompts, counter
-        )
+        generates = all(target.task == "generate" for _, target in targets)
+        texts = own_prompts.texts_of(self._prompts, study, generates) if self._prompts else []
+        counted = self._counted(texts, [target for _, target in targets])
+        demand = stored_demand(study, run, generates, counted)
         self._entrants, self._demand, rows = [], demand, []
         for variant, target in targets:
-            plan = plan_for(study, target, demand)
+            own = texts if study.workload.prompts or variant.endpoint else []
+            plan = plan_for(study, target, demand.of(variant.name), own, counted)
             memory = self._estimate(variant, target, plan) if isinstance(target, Build) else None
             parts = memory._asdict() if memory else {}
             rows.append(
@@ -74,16 +76,19 @@ class Benchmark:
                 why = (
                     f"It needs {show_bytes(memory.total_bytes)} ({sizes}), and {show_bytes(room)} is usable."
                 )
-                give_up(run, variant.name, "speed", f"{why} Lower speed.context or speed.slots.", "skipped")
+                failures.give_up(
+                    run, variant.name, "speed", f"{why} Lower speed.context or speed.slots.", "skipped"
+                )
                 continue
             # Rates and targets are left out, since most rounds hold under others: see Measurement.resumed.
-            requests = demand.sizes.tolist(), demand.prompts, plan.engine
+            requests = plan.profile.key, plan.engine, plan.natural
             limits = plan.metered, variant.timeout_s, variant.max_spend_usd  # they decide which requests fail
             key = digest(
                 variant.name, target.key, study.speed.dump(), requests, limits, host.timing_hardware()
             )
-            file = run.work / "speed" / f"{key}.pickle"
-            self._entrants.append(_Entrant(variant, target, plan, memory, file, self._resumed(file, plan)))
+            file = run.work / "speed" / f"{key}.json"
+            measurement = checkpoints.resume(file, plan, study.speed.budget_s)
+            self._entrants.append(_Entrant(variant, target, plan, memory, file, measurement))
         return pd.DataFrame(rows)
 
     def measure(self) -> pd.DataFrame:
@@ -127,10 +132,13 @@ class Benchmark:
             )
         for name in ("requests", "steps", "engines"):
             run.write_records(name, pd.DataFrame(found[name]))
-        if self._demand and self._demand.prompts:
-            measurements = [entrant.measurement for entrant in self._entrants]
-            run.write_records("lengths", tables.prompt_lengths(self._demand, measurements))
+        if self._demand and self._demand.origins["input_tokens"] == "prompts":
+            billed = {name for name, own in self._demand.answers.items() if own.input_tokens is not None}
+            measurements = [] if billed else [entrant.measurement for entrant in self._entrants]
+            run.write_records("lengths", tables.prompt_lengths(self._demand.counted, measurements))
         run.write_table("speed", pd.DataFrame(found["speed"]))
+        for entrant in self._entrants:
+            failures.succeed(run, entrant.variant.name, "speed")
         table = run.table("speed")
         run.set_notes("speed", [*notes, *remarks.ties(table)])
         return table
@@ -153,15 +161,16 @@ class Benchmark:
             weights_bytes=int(sizes[variant.name]),
         )
 
-    def _resumed(self, file: Path, plan: Plan) -> Measurement:
-        try:
-            saved = pickle.loads(file.read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError, AttributeError, ImportError, TypeError):
-            saved = None
-        budget_s = self.study.speed.budget_s
-        return (
-            saved.resumed(plan, budget_s) if isinstance(saved, Measurement) else Measurement(Course(budget_s))
+    def _counted(self, texts: list[Prompt], targets: list[Target]) -> pd.DataFrame:
+        """As they were counted when the study was checked, unless no tokenizer was at hand then."""
+        stored = self.run.records("prompts") if self.study.workload.prompts else pd.DataFrame()
+        if len(stored) == len(texts) > 0 and stored["counted_by"].iloc[0] == "tokenizer":
+            return stored
+        build = next((target for target in targets if isinstance(target, Build)), None)
+        tokenizer = (
+            own_prompts.Tokenizer(Path(build.path), build.key, build.trust_remote_code) if build else None
         )
+        return own_prompts.count(texts, tokenizer)
 
     def _take_turn(self, entrant: _Entrant, report: Report) -> None:
         measurement, target, results = entrant.measurement, entrant.target, []
@@ -191,15 +200,14 @@ class Benchmark:
                     ending = ending._replace(figures={})  # a server that was already up has no start to time
             _require_an_answer(results)
         except (StageError, OSError) as error:
-            give_up(self.run, entrant.variant.name, "speed", error)
+            failures.give_up(self.run, entrant.variant.name, "speed", error)
             self._entrants.remove(entrant)
             return
         ending.facts["cold_file_cache"] = cold
         measurement.course = replace(ending.course, left_s=ending.course.left_s - (time.time() - started))
         measurement.rounds.append(results)
         measurement.endings.append(ending._replace(course=measurement.course))
-        with atomic(entrant.file) as partial:
-            partial.write_bytes(pickle.dumps(measurement))
+        checkpoints.save(entrant.file, measurement)
 
     def _engine(self, entrant: _Entrant) -> dict[str, Any]:
         target, variant, engine = entrant.target, entrant.variant, entrant.plan.engine
@@ -211,7 +219,12 @@ class Benchmark:
             row["memory_context"] = _memory_context(target, entrant.plan)
             row["estimated_memory_bytes"] = entrant.memory.peak_bytes
         row["steal"], row["crowding"] = remarks.time_lost(entrant.measurement.results, variant.runtime)
-        return row | {"tested_replicas": entrant.measurement.course.replicas}
+        course = entrant.measurement.course
+        return row | {
+            "tested_replicas": course.replicas,
+            "natural": course.natural,
+            "reasons": course.reasons,
+        }
 
     def _http_overhead(self, entrant: _Entrant, notes: list[Note]) -> list[dict[str, Any]]:
         if not entrant.variant.launch:
@@ -232,11 +245,12 @@ class Benchmark:
 def _memory_context(build: Build, plan: Plan) -> int:
     """An encoder sets nothing aside for its context, so its memory follows the workload's longest input."""
     limit = plan.engine.context
-    return min(limit, int(plan.demand.sizes[:, 0].max())) if build.encoder else limit
+    return min(limit, int(plan.profile.population[:, 0].max())) if build.encoder else limit
 
 
 def _require_an_answer(results: list[Result]) -> None:
-    timings = [timing for result in results for timing in result.trial.timings]
+    own = (result for result in results if result.scenario not in ("probe", "concurrency_sweep"))
+    timings = [timing for result in own for timing in result.trial.timings]
     failed = [timing for timing in timings if timing.status == "failed"]
     if failed and not any(timing.status == "ok" for timing in timings):
         raise StageError(f"Every timed request failed. The last: {failed[-1].error}")

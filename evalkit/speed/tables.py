@@ -10,7 +10,6 @@ from evalkit import scheduler
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.speed import figures
 from evalkit.speed.course import Measurement
-from evalkit.speed.demand import Demand
 from evalkit.speed.prompts import NONCE_WORDS
 from evalkit.study import Study
 
@@ -59,10 +58,9 @@ def records(measurement: Measurement) -> dict[str, list[dict[str, Any]]]:
     return {"requests": requests, "steps": steps}
 
 
-def prompt_lengths(demand: Demand, measurements: list[Measurement]) -> pd.DataFrame:
+def prompt_lengths(counted: pd.DataFrame, measurements: list[Measurement]) -> pd.DataFrame:
     """Of the user's own prompts. A guess is scaled to the counts of the first server that gave any."""
-    tokens, counted_by = demand.sizes[:, 0], "tokenizer" if demand.tokenized else "characters"
-    for measurement in () if demand.tokenized else measurements:
+    for measurement in () if counted["counted_by"].iloc[0] == "tokenizer" else measurements:
         pairs = [
             (planned, timing.input_tokens - NONCE_WORDS)
             for result in measurement.results
@@ -71,7 +69,7 @@ def prompt_lengths(demand: Demand, measurements: list[Measurement]) -> pd.DataFr
             if timing.status == "ok" and not timing.counts_estimated
         ]
         if pairs:
-            guessed, counted = np.sum(pairs, axis=0)
-            tokens, counted_by = np.maximum(np.rint(tokens * counted / guessed), 1).astype(int), "server"
-            break
-    return pd.DataFrame({"input_tokens": tokens, "counted_by": counted_by})
+            guessed, found = np.sum(pairs, axis=0)
+            tokens = np.maximum(np.rint(counted["input_tokens"] * found / guessed), 1).astype(int)
+            return counted.assign(input_tokens=tokens, counted_by="server")
+    return counted

@@ -1,11 +1,12 @@
 """The traffic to be served, and the targets that it must meet."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from evalkit.errors import InputError
-from evalkit.study.fields import Count, Location, Name, Number, Rate, Seconds, Settings
+from evalkit.study.fields import Count, Folded, Fraction, Location, Name, Number, Rate, Seconds, Settings
+from evalkit.units import parse_fraction
 
 MAX_RATE_RPS = 1e6
 MAX_TOKENS = 10**8  # in one request
@@ -38,7 +39,10 @@ class Workload(Settings):
     scale: float = Field(1.0, gt=0, le=1e6)  # growth: multiplies the rates, the log's traffic or the items
     input_tokens: Count = Field(128, gt=0, le=MAX_TOKENS)  # also for a log that has no token counts
     output_tokens: Count = Field(32, ge=0, le=MAX_TOKENS)
-    prompts: Name | None = None  # a set whose prompts are sent in the load tests
+    prompts: Name | None = None  # a set whose prompts stand for the requests
+    lengths: Annotated[Literal["log", "prompts", "typed"], Folded] | None = (
+        None  # whose token counts are used
+    )
 
     @field_validator("rate_rps", "peak_rps")
     @classmethod
@@ -53,6 +57,10 @@ class Workload(Settings):
             raise ValueError("give only one of 'rate', 'log' and 'bulk'. To grow a log, use 'scale'.")
         if self.rate_rps is None and (self.peak_rps or self.hours_per_week != 168):
             raise ValueError("'peak' and 'hours_per_week' need 'rate'.")
+        if self.lengths in ("log", "prompts") and not getattr(self, self.lengths):
+            raise ValueError(
+                f"'lengths: {self.lengths}' needs '{self.lengths}'. Give it, or remove 'lengths'."
+            )
         if self.rate_rps and self.peak_rps and self.peak_rps < self.rate_rps:
             raise ValueError("'peak' is below 'rate'. Raise 'peak', or grow both with 'scale'.")
         if (self.peak_rps or self.rate_rps or 0) * self.scale > MAX_RATE_RPS:
@@ -76,6 +84,16 @@ class Slo(Settings):
     latency_p50_s: Seconds | None = Field(None, alias="latency_p50", gt=0)
     latency_p95_s: Seconds | None = Field(None, alias="latency_p95", gt=0)
     latency_p99_s: Seconds | None = Field(None, alias="latency_p99", gt=0)
+    error_rate: Fraction = Field(0.01, ge=0, lt=1)  # the share of requests that may fail or be rejected
+
+    @field_validator("error_rate", mode="before")
+    @classmethod
+    def _a_share(cls, written: object) -> object:
+        if "%" not in str(written) and (share := parse_fraction(written)) >= 1:
+            raise ValueError(
+                f"{share:g} would let every request fail. For {share:g} in 100, write {share:g}%."
+            )
+        return written
 
     @property
     def targets_ms(self) -> dict[tuple[str, int], float]:
@@ -83,7 +101,7 @@ class Slo(Settings):
         return {
             (f"{name.split('_')[0]}_ms", int(name.split("_")[1][1:])): seconds * 1000
             for name, seconds in self
-            if seconds is not None
+            if name.endswith("_s") and seconds is not None
         }
 
 

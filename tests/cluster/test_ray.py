@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pickle
 import re
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ import pandas as pd
 import pytest
 
 from evalkit.run import Run
+from evalkit.speed import checkpoints
 from tests.cluster.loopback import Cluster
 from tests.commands import EVALKIT, until, write_study
 from tests.measured import SMALL
@@ -142,7 +142,7 @@ def test_killing_a_node_and_then_the_driver_loses_nothing(cluster, study, local,
     run, scores, rounds = (
         Run(tmp_path / "run"),
         "cache/scores/*/*.parquet",
-        "run/.work/nodes/*/.work/speed/*.pickle",
+        "run/.work/nodes/*/.work/speed/*.json",
     )
     with driver(cluster, study, run.path, "--only", "quality,speed") as process:
         until(lambda: saved(tmp_path, scores) and cluster.is_computing("second"), 600, process)
@@ -151,7 +151,7 @@ def test_killing_a_node_and_then_the_driver_loses_nothing(cluster, study, local,
         until(lambda: saved(tmp_path, rounds), 600, process)
         process.kill()
         assert "Lost node" in process.communicate()[1]
-    scored, first = saved(tmp_path, scores), pickle.loads(next(tmp_path.glob(rounds)).read_bytes())
+    scored, first = saved(tmp_path, scores), checkpoints.load(next(tmp_path.glob(rounds)))
     assert kept.items() < scored.items()
 
     with driver(cluster, study, run.path, "--only", "quality,speed") as process:

@@ -15,6 +15,10 @@ SMALL = Shape("generate", 134_515_008, 30, 576, 9, 3, 64, 1536, 49152, 8192)
 ENCODER = replace(SMALL, task="embed", parameters=22_000_000, layers=6, context=256)
 ALL = ("f16", "q8_0", "q4_k_m", "q4_0")
 SIZES = {"fp32": 540e6, "f16": 270e6, "q8_0": 145e6, "q4_k_m": 105e6, "q4_0": 92e6}
+UNMET = {
+    "fail": {"cause": "beyond", "cure": "Use another.", "relax": "gates.0.within=3.5%"},
+    "inconclusive": {"cause": "too_close", "cure": "Score 40 more items.", "relax": "gates.0.within=3.5%"},
+}
 
 
 def step_cost_s(decode_seqs, decode_depth, prefill_seqs, prefill_tokens, prefill_depth):
@@ -127,7 +131,7 @@ def write_run(folder, slowness, verdicts=None, rounds=(0.99, 1.0, 1.01), shape=S
         engine |= {"max_context": shape.context, "step_tokens": 256, "batch_wait_s": 0.0, "threads": 2}
         own = {
             "variants": [{"model": "owner/model", "size_bytes": SIZES[name], "status": "ok"}],
-            "gates": [gate | {"verdict": verdict, "items_needed": 40, "reason": f"{name} is 3% worse."}],
+            "gates": [gate | {"verdict": verdict, "reason": f"{name} is 3% worse."} | UNMET.get(verdict, {})],
             "quality": [gate | {"value": 19 + place}],
             "speed": speed.assign(low=speed["value"] * 0.9, high=speed["value"] * 1.1),
             "engines": [engine],

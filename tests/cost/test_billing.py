@@ -1,6 +1,7 @@
 """Prices against sums worked by hand. At 1 a second, a month has 2,628,000 requests."""
 
 import math
+from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
@@ -161,3 +162,21 @@ def test_growth_buys_machines_in_the_year_that_needs_them(empty):
     # Doubling, 2 to 32 a second take 1, 1, 2, 3 and 5 machines. Only the first lives to be replaced.
     assert totals.loc["box", "usd_high"] == approx(6 * 6000 + 12 * 12 * RUNNING[2] + 6000)
     assert list(totals.loc["rented", ["usd_low", "usd_high"]]) == approx([5 * 8760, 12 * 8760])
+
+
+def office_log(run, days, stray_s=None):
+    """A request every 10 s from nine to five, from a Monday on."""
+    time_s = np.concatenate([day * 86_400 + np.arange(0, 8 * 3600, 10.0) for day in range(days)])
+    start = datetime(2026, 3, 2, 9) - timedelta(seconds=stray_s or 0)
+    run.update_manifest(traffic={"start": start.isoformat()})
+    return write_log(run, np.append(time_s, [-stray_s] if stray_s else []))
+
+
+@pytest.mark.parametrize(("days", "stray_s", "days_a_week"), [(5, None, 5), (1, None, 7), (1, 1e8, 7)])
+def test_a_log_is_priced_by_whole_days_or_weeks_without_its_stray_times(empty, days, stray_s, days_a_week):
+    api = {"name": "api", "input_price": "1/Mtok", "output_price": "1/Mtok"}
+    sleeper = {"name": "box", "price": "1/hour", "capacity": "9/s", "scale_to_zero": {"idle": "1min"}}
+    rows, _ = decided(empty, offers=[api, sleeper], workload=office_log(empty, days, stray_s))
+    hours = 8 * days_a_week * 730 / 168
+    assert rows["api"].usd_per_month == pytest.approx(hours * 360 * 160 / 1e6, rel=0.01)
+    assert rows["box"].usd_per_month == pytest.approx(hours, rel=0.01)

@@ -6,6 +6,7 @@ from tests.cost.runs import SERVED, decided, write_endpoint, write_log
 
 BOX = {"name": "box", "variant": "served", "price": "50/month"}
 API = {"name": "api", "variant": "served", "input_price": "1/Mtok", "output_price": "2/Mtok"}
+OWN = {"rate": "1/s", "prompts": "text"}
 
 
 def test_a_self_hosted_endpoint_is_sized_from_its_sweep_and_priced_only_by_its_offer(empty):
@@ -21,13 +22,15 @@ def test_a_self_hosted_endpoint_is_sized_from_its_sweep_and_priced_only_by_its_o
 @pytest.mark.parametrize(("target", "verdict"), [("0.8s", "fail"), ("1.05s", "inconclusive"), ("2s", "pass")])
 def test_a_hosted_endpoint_is_priced_by_its_usage_and_gated_as_measured(empty, target, verdict):
     write_endpoint(empty, failures=2)
-    row = decided(empty, [SERVED], offers=[API], slo={"latency_p95": target})[0]["served@api"]
+    requests = empty.records("requests")
+    empty.write_records("requests", requests.assign(output_tokens=requests["output_tokens"].replace(32, 200)))
+    empty.write_records("prompts", pd.DataFrame({"input_tokens": [120], "counted_by": "characters"}))
+    slo = {"latency_p95": target, "error_rate": "30%"}
+    row = decided(empty, [SERVED], offers=[API], workload=OWN, slo=slo)[0]["served@api"]
     assert (row.verdict, row.evidence) == (verdict, "measured")
     assert row.usd_per_month == pytest.approx(2.628 * (140 + 2 * 200))
-    assert (
-        row.usd_per_1k_requests == pytest.approx(0.54 / 0.8)
-        and "20% of the timed requests failed" in row["flags"]
-    )
+    assert row.usd_per_1k_requests == pytest.approx(0.54 / (5 / 7))
+    assert "29% of the timed requests failed" in row["flags"]
 
 
 def test_requests_that_the_budget_cut_off_are_not_failures(empty):
@@ -40,8 +43,8 @@ def test_rejected_requests_are_not_billed(empty):
     write_endpoint(empty)
     workload = write_log(empty, np.linspace(0, 1000, 1000), np.where(np.arange(1000) % 4, 100.0, 9000.0))
     row = decided(empty, [SERVED], offers=[API], workload=workload, speed={"context": 4096})[0]["served@api"]
-    assert row.usd_per_month == pytest.approx(0.75 * 2.628 * (100 + 2 * 200))
-    assert row.usd_per_1k_requests == pytest.approx(0.5)
+    assert row.usd_per_month == pytest.approx(0.75 * 2.628 * (100 + 2 * 32))
+    assert row.usd_per_1k_requests == pytest.approx(0.164)
 
 
 @pytest.mark.parametrize("offer", [API, BOX | {"capacity": "5/s"}])
@@ -102,6 +105,7 @@ def test_a_request_that_is_too_long_is_lost_only_once(empty):
 )
 def test_own_prompts_give_the_input_lengths_and_the_workload_the_output(empty, counted_by, warning):
     write_endpoint(empty)
+    empty.write_records("requests", empty.records("requests").query("scenario != 'natural'"))
     lengths = {"input_tokens": [10, 30], "output_tokens": 32, "counted_by": counted_by}
     empty.write_records("lengths", pd.DataFrame(lengths))
     sets = [{"name": "own", "kind": "choice", "path": "builtin:support-triage"}]
@@ -109,4 +113,5 @@ def test_own_prompts_give_the_input_lengths_and_the_workload_the_output(empty, c
     workload = {"rate": "1/s", "prompts": "own", "output_tokens": 200}
     rows, summary = decided(empty, [SERVED], offers=[api], sets=sets, gates=[], workload=workload)
     assert rows["api"].usd_per_month == pytest.approx(2.628 * 220)
-    assert [warning in text for text in summary["warnings"]] == [True] * bool(warning)
+    guesses = [text for text in summary["warnings"] if text.startswith("The lengths of the prompts")]
+    assert [warning in text for text in guesses] == [True] * bool(warning)

@@ -272,7 +272,7 @@ def test_a_bad_variant_leaves_only_its_own_first_look_empty(shape):
     rows = cost.first_look(study, {"q8_0": SMALL, "q4_0": shape, "nf4": SMALL, "odd.gguf": SMALL})
     rows = rows.set_index("candidate")
     assert rows.at["q8_0@g6.xlarge", "fits"] and rows.at["q8_0@g6.xlarge", "usd_per_month_low"] > 0
-    assert rows.loc["q4_0@g6.xlarge"].drop("note").isna().all()
+    assert rows.loc["q4_0@g6.xlarge"].drop(["note", "misses"]).isna().all()
     assert "size is unknown" in rows.at["q4_0@g6.xlarge", "note"]
 
 
@@ -281,9 +281,9 @@ def test_a_first_look_at_requests_that_nothing_can_serve_is_empty():
     assert np.isnan(row.usd_per_month_low)
 
 
-def test_a_first_look_does_not_import_numba():
+def test_a_first_look_that_projects_no_speed_does_not_import_numba():
     script = (
         "import sys; from tests.cost.runs import SMALL, study_of; from evalkit.cost import first_look;"
-        "first_look(study_of(['q8_0'], offers=['g6.xlarge']), {'q8_0': SMALL}); print('numba' in sys.modules)"
+        "first_look(study_of(['q8_0'], offers=['gpt-4o-mini']), {'q8_0': SMALL}); print('numba' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"

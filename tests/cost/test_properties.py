@@ -9,13 +9,16 @@ import pytest
 from evalkit import scheduler
 from evalkit.cost.engines import PREFILL_TERMS, Context, StepEngine, Stream, SweepEngine, latencies_ms
 from evalkit.cost.traffic import build_traffic
+from evalkit.inputs.demand import resolve_demand
+from evalkit.inputs.logs import RequestLog
 from tests.cost.runs import decided, study_of
 
 
 def any_engine(rng):
     slots = int(rng.integers(1, 9))
     if rng.random() < 0.25:
-        return SweepEngine(np.cumsum(rng.uniform(0.1, 2, slots + 1)), rng.random(), 100, 20, Context(500))
+        pace = np.cumsum(rng.uniform(0.1, 2, slots + 1))
+        return SweepEngine(pace, rng.uniform(0, [0.1, 0.01, 0]), 0.02, Context(500))
     decode_s = np.cumsum(rng.uniform(0, 0.01, slots + 1))
     policy = int(rng.choice(list(scheduler.POLICIES.values())))
     prefill_s = rng.uniform(0, 1e-3, 7) * [1, 1, 1, 1, 1, 1, 1e-3]
@@ -59,7 +62,8 @@ def test_a_log_is_dealt_out_to_the_replicas_with_no_request_lost_or_doubled(seed
         {"time_s": np.sort(rng.uniform(0, 900, count)), "input_tokens": 1.0 + np.arange(count)}
     )
     study = study_of(offers=["gpt-4o-mini"], workload={"log": "x.csv"}, routing=routing)
-    stream = build_traffic(study, log.assign(output_tokens=1.0), pd.DataFrame(), True).streams(replicas, 8000)
+    demand = resolve_demand(study, log=RequestLog(log.assign(output_tokens=1.0), None, [], ""))
+    stream = build_traffic(demand).streams(replicas, 8000)
     seen = np.bincount(stream["typical"].input_tokens, minlength=count + 1)[1:]
     assert seen.min() == seen.max() >= 1  # random routing deals the whole log several times
 

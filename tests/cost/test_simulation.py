@@ -64,13 +64,13 @@ def test_slots_that_do_not_slow_each_other_follow_erlang_c():
 
 
 def test_an_endpoint_with_four_workers_follows_erlang_c():
-    engine = SweepEngine(np.arange(5.0), prompt_share=0.0, input_tokens=1, output_tokens=1001)
+    engine = SweepEngine(np.arange(5.0), first_token_s=np.zeros(3), token_s=0.001)
     stream = poisson(3, 1, 1 + np.random.default_rng(3).geometric(0.001, COUNT))
     assert mean_latency_s(engine, stream) == pytest.approx(erlang_c_latency_s(3, 4), rel=0.03)
 
 
 def test_an_endpoint_that_shares_one_processor_follows_its_formula():
-    engine = SweepEngine(np.ones(200), prompt_share=0.4, input_tokens=10, output_tokens=10)
+    engine = SweepEngine(np.ones(200), first_token_s=np.array([0.4, 0, 0]), token_s=0.6 / 9)
     assert mean_latency_s(engine, poisson(0.6, 10, 10)) == pytest.approx(1 / (1 - 0.6), rel=0.03)
 
 

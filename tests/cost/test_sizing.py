@@ -3,6 +3,7 @@ import pytest
 
 from evalkit import cost
 from evalkit.cost import sizing
+from evalkit.inputs.demand import stored_demand
 from evalkit.inputs.logs import read_log
 from tests.cost.runs import ENCODER, SMALL, decided, serve, step_cost_s, study_of, write_log, write_run
 
@@ -90,15 +91,14 @@ def test_a_log_of_three_requests_can_be_sized(run, scale):
     workload = write_log(run, [0, 1, 30], np.nan, np.nan) | {"scale": scale}
     rows, summary = decided(run, ONE, workload=workload, slo={"latency_p95": "3s"})
     assert rows["q8_0@local"].verdict == "pass" and rows["q8_0@local"].utilization <= 0.7
-    assert "The log covers 30 s" in summary["warnings"][-1]
+    assert "The log covers only 30 s" in summary["warnings"][-1]
 
 
 def test_requests_beyond_the_context_are_shown_and_not_counted_as_served(run):
     workload = write_log(run, np.arange(1000.0), np.where(np.arange(1000) % 4, 2000.0, 9000.0))
-    rows, summary = decided(run, ONE, workload=workload)
-    row = rows["q8_0@local"]
-    assert "25% of requests are longer than its context of 8,192" in summary["warnings"][0]
-    assert "Requests run to 2,032 tokens" in summary["warnings"][1]
+    row = row_of(run, workload=workload)
+    assert (row.verdict, row.failed_gate) == ("fail", "errors")
+    assert "25% of requests are longer than its context of 8,192" in row.reason
     assert row.too_long_share == 0.25
     assert row.usd_per_1k_requests == pytest.approx(row.usd_per_month / (0.75 * 2628), rel=0.01)
     assert row_of(run, workload={"rate": "1/s", "input_tokens": 9000}).verdict == "fail"
@@ -144,7 +144,8 @@ def test_one_giant_in_a_log_does_not_set_the_memory_of_every_slot(run):
     assert "To serve them, run with speed.context=7168" in summary["warnings"][1]
     served = row_of(run, workload=workload, speed={"context": 7168}, **keys)
     assert (served.failed_gate, served.too_long_share) == ("memory", 0) and "speed.context" in served.cure
-    look = cost.first_look(study_of(ONE, workload=workload, **keys), {"q8_0": SMALL}, run.records("traffic"))
+    study = study_of(ONE, workload=workload, **keys)
+    look = cost.first_look(study, {"q8_0": SMALL}, stored_demand(study, run, generates=True))
     assert look["memory_bytes"][0] < 260e6
 
 

@@ -11,7 +11,7 @@ from evalkit.runtimes.engine import Engine, EngineSettings
 from evalkit.runtimes.protocols import Request, Timing, Trial
 from evalkit.speed import figures, remarks, rounds, servers, sweeps, telemetry
 from evalkit.speed.course import Course, Ending, Measurement, Result
-from evalkit.speed.demand import Demand
+from evalkit.speed.load_profile import LoadProfile
 from evalkit.speed.prompts import Prompts
 from evalkit.study import stored_study
 from tests.mock_server import MockServer
@@ -99,7 +99,7 @@ def test_a_log_gives_the_lengths_and_what_exceeds_the_context_is_shown_beside_th
         50: ["ok"],
         900: ["rejected"],
     }
-    assert any("25% of requests are longer" in warning for warning in run.decision["warnings"])
+    assert "25% of requests are longer" in run.decision["reason"]
 
 
 def test_a_target_that_one_request_misses_gets_no_load_test(tmp_path):
@@ -112,8 +112,8 @@ def test_a_target_that_one_request_misses_gets_no_load_test(tmp_path):
 
 @pytest.mark.parametrize(("long_ones", "given_up"), [(1, False), (20, True)])
 def test_a_slow_request_ends_the_timing_only_if_its_length_is_common_enough(long_ones, given_up):
-    demand = Demand(np.array([[900, 4]] * long_ones + [[10, 4]] * 99), {})
-    plan = SimpleNamespace(demand=demand, targets_ms={("latency_ms", 95): 100})
+    profile = LoadProfile(np.array([[900, 4]] * long_ones + [[10, 4]] * 99), {})
+    plan = SimpleNamespace(profile=profile, targets_ms={("latency_ms", 95): 100}, metered=False)
     single = Trial([Timing(0, 900, 4, "ok", 500, 500, 500)], [], 1)
     assert bool(rounds._missed_target(SimpleNamespace(plan=plan, encodes=False), single)) == given_up
 
@@ -205,7 +205,7 @@ def test_another_rate_redoes_the_load_tests_and_own_prompts_are_counted_by_the_s
 
 
 def test_only_the_last_round_is_timed_again_under_another_load():
-    plan = SimpleNamespace(load="old", targets_ms={})
+    plan = SimpleNamespace(load="old", targets="any")
     courses = [Course(80, 1), Course(50, 2), Course(0, 3, tested_load="old")]
     saved = Measurement(courses[-1], [["a"], ["b"], ["c"]], [Ending(course, {}, {}) for course in courses])
     assert saved.resumed(plan, 120).done
@@ -272,10 +272,10 @@ def test_a_round_that_the_budget_cut_off_does_not_lower_the_rate_at_full_load():
 @pytest.mark.parametrize(("duration_s", "kept"), [(1, 0), (20, 1)])
 def test_a_load_test_with_no_answer_counts_only_if_it_had_time_for_one(duration_s, kept):
     unanswered = open_loop(0, 3)._replace(trial=Trial([Timing(0, 8, 2)] * 3, [], duration_s))
-    demand = Demand(np.array([[8, 2]]), {"peak": 1}, True)
+    profile = LoadProfile(np.array([[8, 2]]), {"peak": 1}, True)
     bench = SimpleNamespace(
         plan=SimpleNamespace(
-            demand=demand, metered=False, max_utilization=0.7, engine=EngineSettings(4, 256)
+            profile=profile, metered=False, max_utilization=0.7, engine=EngineSettings(4, 256)
         ),
         course=Course(0, capacities_rps=[2]),
         random=np.random.default_rng(0),
@@ -311,6 +311,6 @@ def test_the_time_lost_to_others_is_recorded_for_each_variant(run):
 
 @pytest.mark.parametrize(("round_robin", "spread"), [(True, 0.5), (False, 1)])
 def test_one_of_four_replicas_gets_a_quarter_of_the_arrivals(round_robin, spread):
-    demand = Demand(np.array([[8, 2]]), {"peak": 20}, round_robin)
-    gaps_s = np.diff(demand.arrivals("peak", 4, 20_000, np.random.default_rng(0)))
+    profile = LoadProfile(np.array([[8, 2]]), {"peak": 20}, round_robin)
+    gaps_s = np.diff(profile.arrivals("peak", 4, 20_000, np.random.default_rng(0)))
     assert (gaps_s.mean(), gaps_s.std() / gaps_s.mean()) == pytest.approx((0.2, spread), rel=0.03)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from evalkit.messages import without_reasoning
 from evalkit.runtimes.endpoint.connection import Call, Connection
 from evalkit.runtimes.endpoint.replies import Failure, Reply
-from evalkit.runtimes.protocols import Request, Timing, Trial
+from evalkit.runtimes.protocols import SILENT_TOKENS, Request, Timing, Trial
 
 CHARACTERS_PER_TOKEN = 4
 LATE_MS = 10.0  # sending later than this, at p95, is worth telling the reader
@@ -99,6 +100,8 @@ class LoadTest:
         arrival = self._start + timing.arrival_s
         timing.status = "ok"
         timing.latency_ms = (reply.ended - arrival) * 1000
+        if streamed:
+            _read_reasoning(timing, reply)
         self._count(timing, reply, streamed)
         if reply.first_text is not None:
             timing.ttft_ms = (reply.first_text - arrival) * 1000
@@ -129,3 +132,14 @@ class LoadTest:
             )
         if self._forced and timing.output_tokens != asked:
             self.notes["length"] = "Output length could not be forced, so the answers' real lengths are used."
+
+
+def _read_reasoning(timing: Timing, reply: Reply) -> None:
+    """Before `timing.output_tokens` is corrected, while it is still the request's limit."""
+    content = "".join(reply.content)
+    answer, cut_off = without_reasoning(content), reply.finish_reason == "length"
+    silent = cut_off and not reply.text_chunks and timing.output_tokens >= SILENT_TOKENS
+    timing.reasoned = (
+        reply.showed_reasoning or bool(reply.usage.reasoning_tokens) or answer != content or silent
+    )
+    timing.answered = not (timing.reasoned and cut_off and not answer.strip())

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import aiohttp
@@ -44,6 +44,7 @@ class Reply:
     characters: int = 0
     showed_reasoning: bool = False
     finish_reason: str | None = None
+    content: list[str] = field(default_factory=list)  # the chunks of a stream, but for its reasoning fields
 
 
 def failure_of(status: int, content: object) -> Failure:
@@ -120,6 +121,7 @@ async def read_stream(response: aiohttp.ClientResponse) -> Reply | Failure:
                 reply.text_chunks += 1
                 reply.characters += len(text)
                 reply.showed_reasoning |= bool(reasoning)
+                reply.content.append(delta.get("content") or choice.get("text") or "")
             if choice.get("finish_reason") and not reply.finish_reason:
                 reply.finish_reason, reply.ended = choice["finish_reason"], now
     if reply.finish_reason in (None, *_BROKEN_OFF):

@@ -1,0 +1,308 @@
+"""The workload, resolved once: when requests arrive, how long they are, and where each figure came from.
+
+`check`, the speed stage, the cost stage and the report all read it from here, so that they price one job.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from pathlib import PurePath
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from evalkit.errors import InputError
+from evalkit.inputs.logs import RequestLog
+from evalkit.inputs.sizes import Ints, context_for, without_outliers
+from evalkit.inputs.traffic import TrafficSummary, summarize, without_strays
+from evalkit.run import Run
+from evalkit.study import Study
+from evalkit.study.workload import Workload
+
+SIDES = ("input_tokens", "output_tokens")
+_GUESSES = {
+    "characters": "are guessed at four characters a token, since no tokenizer or server counted them",
+    "server": "are estimated from their characters, scaled to what a server counted in those that it was sent",
+}
+
+
+class Answers(NamedTuple):
+    """What one variant really generated for the user's own prompts."""
+
+    output_tokens: Ints
+    input_tokens: Ints | None = None  # as its server counted them; else the prompts' own counts, in order
+    cut_off: int = 0  # how many stopped at the set's `max_tokens`
+
+
+class Arrivals(NamedTuple):
+    """Before `workload.scale`."""
+
+    rate_rps: (
+        float  # while it runs: in business hours, over a log, or from a bulk job's start to its deadline
+    )
+    peak_rps: float
+    active_share: float  # of the month
+    source: str
+    time_s: NDArray[np.float64] | None = None  # of a log's requests
+    log: TrafficSummary | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    study: Study = field(repr=False)
+    arrivals: Arrivals
+    generates: bool
+    logged: pd.DataFrame = field(repr=False)  # empty without a log
+    counted: pd.DataFrame = field(repr=False)  # the prompts' input_tokens and counted_by; may be empty
+    answers: Mapping[str, Answers] = field(repr=False)  # by variant
+    variant: str | None  # whose answers these lengths are
+    remarks: tuple[str, ...] = ()  # on the log
+    natural: bool = False  # the variant's answers give the output lengths, whatever else has some
+
+    def of(self, variant: str | None) -> "Demand":
+        """As one variant meets it: a model that says more has more to do. Others are like the reference."""
+        own = variant in self.answers and variant != self.variant and "prompts" in self.origins.values()
+        return replace(self, variant=variant) if own else self
+
+    def with_answers(self, variant: str, answers: Answers) -> "Demand":
+        """With a variant's answers in place of whatever else would give the output lengths."""
+        return replace(self, answers={**self.answers, variant: answers}, variant=variant, natural=True)
+
+    @property
+    def own_answers(self) -> Answers | None:
+        from_prompts = self.origins["output_tokens"] == "prompts"
+        return self.answers.get(self.variant or "") if from_prompts else None
+
+    def wants(self, side: str) -> str:
+        """Whose counts a side would use: `log`, `prompts` or `typed`. A log may have only one side's."""
+        workload = self.study.workload
+        if self.natural and side == "output_tokens":
+            return "prompts"
+        in_log = len(self.logged) > 0 and self.logged[side].notna().any()
+        if in_log and workload.lengths in (None, "log"):
+            return "log"
+        return "prompts" if workload.prompts and workload.lengths != "typed" else "typed"
+
+    @cached_property
+    def origins(self) -> dict[str, str]:
+        """Whose counts each side does use. Prompts have to be counted, and answered, to have any."""
+        has = {"input_tokens": len(self.counted) > 0, "output_tokens": self.variant in self.answers}
+        wanted = {side: self.wants(side) for side in SIDES}
+        return {
+            side: "typed" if wanted[side] == "prompts" and not has[side] else wanted[side] for side in SIDES
+        }
+
+    @cached_property
+    def prompt_rows(self) -> Ints:
+        """For each row of `sizes`, the prompt or answer that it is taken from."""
+        answers = self.own_answers
+        from_prompts = self.origins["input_tokens"] == "prompts"
+        count = len(answers.output_tokens) if answers else len(self.counted) if from_prompts else 1
+        if not len(self.logged):
+            return np.arange(count)
+        shuffled = np.random.default_rng(self.study.seed).permutation(max(len(self.logged), count))
+        return shuffled[: len(self.logged)] % count
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """Input and output tokens: a row for each request of a log, else a population to draw from."""
+        inputs, outputs = map(self._tokens, SIDES)
+        return np.column_stack([inputs, outputs * self.generates]).astype(np.int64)
+
+    def _tokens(self, side: str) -> NDArray[np.float64]:
+        origin, rows, answers = self.origins[side], self.prompt_rows, self.own_answers
+        if origin == "typed":
+            return np.full(len(rows), float(getattr(self.study.workload, side)))
+        if origin == "log":
+            tokens = self.logged[side].to_numpy(float, copy=True)
+            unknown = np.isnan(tokens)
+            tokens[unknown] = np.random.default_rng(self.study.seed).choice(tokens[~unknown], unknown.sum())
+            return np.rint(tokens)
+        if answers and (own := getattr(answers, side)) is not None:
+            return np.asarray(own, float)[rows]
+        return self.counted["input_tokens"].to_numpy(float)[rows % len(self.counted)]
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """Of the requests that a slot should have room for, prompt and answer together."""
+        tokens = self.sizes.sum(axis=1)
+        if "log" in self.origins.values():
+            tokens = without_outliers(tokens, self.study.slo.error_rate)
+        return np.unique(tokens).tolist()
+
+    @property
+    def outlier_limit(self) -> int | None:
+        """The context that leaves out a log's outliers. None if it has none, or the study sets a context."""
+        limit = context_for(self.lengths[-1])
+        return limit if not self.study.speed.context and self.sizes.sum(axis=1).max() > limit else None
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """Where the rate and the lengths came from, each as a phrase."""
+        return {"rate": self.arrivals.source} | {side: self._source(side) for side in self._sides}
+
+    @property
+    def _sides(self) -> tuple[str, ...]:
+        return SIDES if self.generates else SIDES[:1]
+
+    def _source(self, side: str) -> str:
+        workload, answers = self.study.workload, self.own_answers
+        if self.origins[side] == "log":
+            return _from_log(self.study)
+        if self.origins[side] == "typed":
+            return "typed in the study" if side in workload.model_fields_set else "the default"
+        if side == "input_tokens":
+            what = "documents" if embeds_documents(self.study) else "prompts"
+            return f"counted in the {what} of the set {workload.prompts}"
+        assert answers is not None
+        where = f"the set {workload.prompts}" if workload.prompts else "your own prompts"
+        cut = f", where {answers.cut_off:,} of {len(answers.output_tokens):,} stopped at max_tokens"
+        return f"as {self.variant} generated them on {where}{cut if answers.cut_off else ''}"
+
+    @property
+    def warnings(self) -> list[str]:
+        """Where a figure is a guess, or is not the one that the user may think it is."""
+        workload, found = self.study.workload, [*self.remarks, *self._overruled()]
+        subject = f"The lengths of the prompts in '{workload.prompts}'"
+        if self.origins["input_tokens"] == "prompts":
+            own_counts = self.own_answers and self.own_answers.input_tokens is not None
+            if (guess := _GUESSES.get(self.counted["counted_by"].iloc[0])) and not own_counts:
+                found.append(f"{subject} {guess}.")
+        elif self.wants("input_tokens") == "prompts":
+            found.append(
+                f"{subject} are taken as {workload.input_tokens:,} tokens until a run has counted them."
+            )
+        if self.awaits_answers:
+            found.append(
+                f"Answers are taken as {workload.output_tokens:,} tokens until the quality stage has generated "
+                f"them on '{workload.prompts}'."
+            )
+        return found
+
+    @property
+    def awaits_answers(self) -> bool:
+        kinds = {spec.name: spec.kind for spec in self.study.sets}
+        wanted = self.generates and self.wants("output_tokens") == "prompts"
+        return wanted and not self.own_answers and kinds.get(str(self.study.workload.prompts)) == "generate"
+
+    def _overruled(self) -> list[str]:
+        workload = self.study.workload
+        if workload.lengths:
+            return []
+        found = [
+            f"workload.{side} is {getattr(workload, side):,}, but the counts {self._source(side)} are used: "
+            f"{self.sizes[:, SIDES.index(side)].mean():,.0f} on average."
+            for side in self._sides
+            if side in workload.model_fields_set and self.origins[side] != "typed"
+        ]
+        if found:
+            return [" ".join([*found, "To use what you typed, set workload.lengths: typed."])]
+        if workload.prompts and self.origins["input_tokens"] == "log":
+            return [
+                f"The token counts of the log are used, and not those of the set {workload.prompts}. "
+                "For the set's, set workload.lengths: prompts."
+            ]
+        return []
+
+
+def embeds_documents(study: Study) -> bool:
+    """A bulk job on a retrieval set builds its index. Requests as they come are its queries."""
+    kinds = {spec.name: spec.kind for spec in study.sets}
+    return bool(study.workload.bulk) and kinds.get(str(study.workload.prompts)) == "retrieval"
+
+
+def _from_log(study: Study) -> str:
+    return f"from the log {PurePath(str(study.workload.log)).name}"
+
+
+def _arrivals(study: Study, log: pd.DataFrame, start: datetime | None) -> Arrivals:
+    workload = study.workload
+    if bulk := workload.bulk:
+        rate = bulk.items / bulk.deadline_s
+        return Arrivals(rate, rate, bulk.deadline_s / bulk.every_s, "typed in the study")
+    if workload.rate_rps:
+        peak = workload.peak_rps or workload.rate_rps
+        return Arrivals(workload.rate_rps, peak, workload.hours_per_week / 168, "typed in the study")
+    if log.empty:
+        raise InputError("workload: give a 'rate', a 'log' or a 'bulk' job.")
+    summary = summarize(log, start)
+    workload.check_logged_rate(summary.mean_rps)
+    peak_rps, share = max(summary.peak_rps, summary.mean_rps), summary.duration_s / summary.period_s
+    return Arrivals(
+        summary.mean_rps, peak_rps, share, _from_log(study), log["time_s"].to_numpy(float), summary
+    )
+
+
+def require_counts(workload: Workload, logged: pd.DataFrame) -> None:
+    if logged.reindex(columns=SIDES).isna().all(axis=None):
+        raise InputError(
+            f"workload.lengths: {workload.log} has no token counts. Map them with 'columns', or remove 'lengths'."
+        )
+
+
+def resolve_demand(
+    study: Study,
+    *,
+    generates: bool = True,
+    log: RequestLog | None = None,
+    counted: pd.DataFrame | None = None,
+    answers: Mapping[str, Answers] | None = None,
+) -> Demand:
+    """Without a model that `generates`, no request has an answer."""
+    workload, nothing = study.workload, pd.DataFrame()
+    logged, start = (log.requests, log.start) if log and workload.log else (nothing, None)
+    arrivals = _arrivals(study, logged, start)
+    if workload.lengths == "log":
+        require_counts(workload, logged)
+    answers = answers or {}
+    standard = next((name for name in (study.reference, *answers) if name in answers), None)
+    counted = nothing if counted is None or not workload.prompts else counted
+    return Demand(study, arrivals, generates, logged, counted, answers, standard)
+
+
+def stored_demand(study: Study, run: Run, generates: bool, counted: pd.DataFrame | None = None) -> Demand:
+    """From the run folder alone. `counted` stands in for its counts of the prompts."""
+    log, manifest = None, run.manifest
+    if study.workload.log:
+        if (requests := run.records("traffic")).empty:
+            raise InputError(f"{run.path} does not hold the log {study.workload.log}. Run the study again.")
+        start = manifest.get("traffic", {}).get("start")
+        # An earlier release stored a log with its stray times.
+        log = RequestLog(
+            *without_strays(requests, datetime.fromisoformat(start) if start else None), sha256=""
+        )
+    counted = counted_prompts(run) if counted is None else counted
+    answers = _generated(study, run, len(counted)) if generates and study.workload.prompts else {}
+    demand = resolve_demand(study, generates=generates, log=log, counted=counted, answers=answers)
+    arrivals = demand.arrivals
+    if any(text.startswith("workload.rate:") for text in manifest.get("defaults", ())):
+        arrivals = arrivals._replace(source="the default")
+    return replace(demand, arrivals=arrivals, remarks=tuple(log.notes if log else ()))
+
+
+def counted_prompts(run: Run) -> pd.DataFrame:
+    """A tokenizer's counts from when the study was checked, or else the best that the speed stage found."""
+    first, later = run.records("prompts"), run.records("lengths")
+    return first if len(first) and (later.empty or first["counted_by"].iloc[0] == "tokenizer") else later
+
+
+def _generated(study: Study, run: Run, count: int) -> dict[str, Answers]:
+    """The quality stage's answers to the first `count` prompts, where their tokens were counted."""
+    items = run.records("items")
+    if "output_tokens" not in items:
+        return {}
+    items = items[items["set"] == study.workload.prompts].reindex(columns=items.columns.union(["cut_off"]))
+    found = {}
+    for variant in study.variants:
+        rows = items[items["variant"] == variant.name].drop_duplicates("item")[: count or None]
+        if len(rows) and rows["output_tokens"].notna().all():
+            billed = variant.endpoint and rows["input_tokens"].notna().all()
+            found[variant.name] = Answers(
+                rows["output_tokens"].to_numpy(np.int64),
+                rows["input_tokens"].to_numpy(np.int64) if billed else None,
+                int(rows["cut_off"].eq(True).sum()),
+            )
+    return found
