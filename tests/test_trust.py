@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 import evalkit
 from evalkit import InputError, history, kernel
 from evalkit.cli import app
+from evalkit.failures import give_up
 from evalkit.merge import merge
 from evalkit.opening import amend
 from evalkit.run import Run
-from evalkit.runtimes.targets import give_up
 from evalkit.serve.choice import choose
 from evalkit.study import build_study
 from evalkit.trust import is_own, seal
