@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 import pandas as pd
 
-from evalkit.quality import advice
+from evalkit.quality import advice, summary
 from evalkit.quality.advice import Supply
 from evalkit.quality.embeddings import LEAST_UNSEEN_DISTANCE, SPEARMAN_SWING
 from evalkit.quality.measures import NO_REFERENCE, NOT_FINITE
-from evalkit.quality.trivial import trivial_figures
+from evalkit.quality.older import completed_quality
 from evalkit.quality.yardstick import Weakness, weakness
 from evalkit.run import TABLES, Run
 from evalkit.stats import Interval
@@ -21,7 +21,6 @@ from evalkit.study.sets import EVALUATE_PREFIX, LOWER_IS_BETTER, Gate
 from evalkit.units import show_number
 
 COLUMNS = [*TABLES["gates"].split(), "rule", "reason", "cause", "gate", "cure", "relax"]
-_READ = [*TABLES["quality"].split(), "unseen", "note", "total", "trivial", "flaw"]
 _ZERO_FOR_THE_REFERENCE = ("kl_divergence", "kl_divergence_p99", "flip_rate", "flips_to_wrong")
 _OVERFLOW = "that are not finite"  # in the error of a variant that was given up for it
 _WIDER = "Use a precision with a wider range, such as bf16 or fp32."
@@ -40,36 +39,12 @@ class Verdict(NamedTuple):
 
 def verdicts_of(study: Study, run: Run) -> pd.DataFrame:
     """gates.csv, in memory. It needs no model and no set."""
-    return judge(_completed(study, run), study.gates, run.table("variants"), study.reference or "")
-
-
-def _completed(study: Study, run: Run) -> pd.DataFrame:
-    """quality.csv. Where it lacks `total`, `trivial` and `flaw`, they are taken from the folder's records."""
-    quality = (
-        run.table("quality").reindex(columns=_READ).astype({"total": float, "trivial": float, "flaw": object})
-    )
-    older = quality[quality["total"].isna()]
-    specs = {spec.name: spec for spec in study.sets}
-    compared = {gate.set for gate in study.gates if gate.within is not None}
-    wanted = (older["variant"] == study.reference) & older["set"].isin(compared)
-    items = run.records("items") if wanted.any() else pd.DataFrame()
-    for (variant, machine, name), rows in older.groupby(["variant", "machine", "set"]):
-        if not (spec := specs.get(name)):
-            continue
-        if (scored := rows["n"].min()) != spec.limit:
-            quality.loc[rows.index, "total"] = scored
-        if wanted[rows.index].any() and {"expected", "answer", "prompt", "machine"} <= set(items):
-            own = items[
-                (items["variant"] == variant) & (items["machine"] == machine) & (items["set"] == name)
-            ]
-            if len(own):
-                quality.update(trivial_figures(rows, own, spec.kind))
-    return quality
+    return judge(completed_quality(study, run), study.gates, run.table("variants"), study.reference or "")
 
 
 def judge(quality: pd.DataFrame, gates: list[Gate], variants: pd.DataFrame, reference: str) -> pd.DataFrame:
     """gates.csv. A figure counts only for the variant and the machine that it was measured on."""
-    quality, rows = quality.reindex(columns=_READ), []
+    quality, rows = quality.reindex(columns=["machine", *summary.COLUMNS]), []
     yardstick = quality[quality["variant"] == reference]
     for _, entry in variants.iterrows():
         own = quality[(quality["variant"] == entry["variant"]) & (quality["machine"] == entry["machine"])]

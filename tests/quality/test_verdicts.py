@@ -9,6 +9,7 @@ import pytest
 
 from evalkit.inputs.items import ChoiceItem, ClassifyItem, GenerateItem, PairItem, QueryItem, ReferenceSet
 from evalkit.quality.gates import verdicts_of
+from evalkit.quality.measures import NOT_FINITE
 from evalkit.quality.scored import Scored
 from evalkit.quality.stage import apply_gates
 from evalkit.quality.summary import summarize
@@ -104,7 +105,8 @@ def judged(tmp_path):
             "sets": [data.spec.dump() for data, _ in sets],
             "gates": [{"set": "s", **gate} for gate in gates],
         }
-        return apply_gates(build_study(study), run)
+        run.update_manifest(study=build_study(study).dump())
+        return apply_gates(stored_study(run), run)
 
     return judge
 
@@ -194,10 +196,13 @@ def test_a_classifier_that_was_given_up_for_an_overflow_fails(judged):
     assert judged(sets, {"metric": "accuracy", "within": 0.1}, errors=errors)["cause"][1] == "not_finite"
 
 
-def test_a_variant_is_not_blamed_for_the_references_overflow(judged):
+def test_a_variant_is_not_blamed_for_the_references_overflow(judged, tmp_path):
     sound = windows([300.0] * 8, kl=[np.full(100, np.nan)] * 8, same_top=0)
     sets = [(made("text", []), {"ref": windows([np.nan] * 8), "q": sound})]
     assert list(judged(sets, {"metric": "perplexity", "at_most": 30})["verdict"]) == ["fail", "pass"]
+    run = Run(tmp_path)  # as the first release wrote it, with both blamed
+    run.write_table("quality", run.table("quality").assign(value=np.nan, total=np.nan, note=NOT_FINITE))
+    assert list(verdicts_of(stored_study(run), run)["cause"]) == ["not_finite", "unmeasured"]
 
 
 @pytest.mark.parametrize(
