@@ -37,6 +37,7 @@ def empty_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     shutil.copytree(users, folder / "converter")
     os.environ["EVALKIT_CACHE"] = str(folder)
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))  # for the key that seals runs
     yield folder
     shutil.rmtree(folder)
 

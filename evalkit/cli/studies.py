@@ -105,6 +105,8 @@ def _gates_not_passed(results: "Run") -> Iterator[str]:
 
 
 def show_answer(results: "Run") -> None:
+    from evalkit.report.doubts import ranked_warnings
+
     variants = results.table("variants")
     for row in variants[variants["status"] != "ok"].itertuples():
         typer.echo(
@@ -114,10 +116,7 @@ def show_answer(results: "Run") -> None:
         typer.echo(line)
     if decision := results.decision:
         typer.echo(f"\n{decision['reason']}")
-        for warning in [
-            *decision.get("warnings", ()),
-            *(note.text for note in results.notes() if note.warning),
-        ]:
+        for warning in ranked_warnings(results):
             typer.echo(f"Warning: {warning}")
     typer.echo(f"Report: {results.report}" if results.report.exists() else f"Run folder: {results.path}")
 

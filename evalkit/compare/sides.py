@@ -81,7 +81,7 @@ class Side:
         workload = self.study.workload
         prompts = self.material(workload.prompts) if workload.prompts else None
         log = self.manifest.get("traffic", {}).get("sha256")
-        return workload.input_tokens, workload.output_tokens, prompts, log, workload.columns
+        return workload.input_tokens, workload.output_tokens, prompts, log, workload.columns, workload.lengths
 
     def candidate(self, name: str | None) -> dict[str, Any]:
         """Its row of cost.csv; empty if it has none."""

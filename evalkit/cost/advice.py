@@ -1,5 +1,6 @@
 """What would make a candidate pass. Every setting is tried first, in the very words in which it is given."""
 
+import contextlib
 import math
 import shlex
 from bisect import bisect_left
@@ -12,6 +13,7 @@ import numpy as np
 from evalkit.cost import gates
 from evalkit.cost.outcomes import Outcome, size_fleet
 from evalkit.cost.sizing import saturated_rps
+from evalkit.errors import InputError
 from evalkit.study import build_study, parse_overrides
 from evalkit.study.offers import GateName
 from evalkit.units import parse_bytes, parse_duration_s, parse_fraction, show_usd
@@ -95,8 +97,12 @@ def _above(
     return [value for value in values if least < read(value) <= most]
 
 
+def _to(settings: Settings) -> str:
+    return " and ".join(f"{key} to {value}" for key, value in settings.items())
+
+
 def _raise(settings: Settings) -> _Remedy:
-    return _Remedy("raise " + " and ".join(f"{key} to {value}" for key, value in settings.items()), settings)
+    return _Remedy(f"raise {_to(settings)}", settings)
 
 
 def _most_replicas(outcome: Outcome) -> float:
@@ -149,9 +155,10 @@ def _quality(outcome: Outcome) -> _Remedy:
         pairs, key=lambda pair: parse_fraction(pair[1]) * (-1 if "at_least" in pair[0] else 1)
     )
     settings = dict(loosest_last)
-    if not settings or _objects(_changed(outcome, settings), "quality"):
-        return _Remedy("", {})
-    return _Remedy("loosen " + " and ".join(f"{key} to {value}" for key, value in settings.items()), settings)
+    with contextlib.suppress(InputError):  # the verdicts may be of other gates than the study's
+        if settings and not _objects(_changed(outcome, settings), "quality"):
+            return _Remedy(f"loosen {_to(settings)}", settings)
+    return _Remedy("", {})
 
 
 def _errors(outcome: Outcome) -> _Remedy:

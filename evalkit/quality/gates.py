@@ -123,8 +123,7 @@ def _judged(
         return verdict
     if not (setting := _relaxed(gate, figures.iloc[0], is_reference, Supply.of(gate.set, on_set))):
         return verdict
-    relax = f"gates.{position}.{setting}"
-    return verdict._replace(relax=relax, cure=f"{verdict.cure} It passes as measured with {relax}.")
+    return verdict._replace(relax=f"gates.{position}.{setting}")
 
 
 def _unmeasured(reason: str, cure: str) -> Verdict:
