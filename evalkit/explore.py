@@ -7,8 +7,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from evalkit.cost import what_if
+from evalkit.cost import read_builds, traffic_summary
+from evalkit.cost.decision import decide
 from evalkit.cost.listings import resolve_offers
+from evalkit.cost.stage import assess_run
 from evalkit.errors import InputError
 from evalkit.quality.gates import verdicts_of
 from evalkit.report import Results
@@ -27,7 +29,6 @@ except ModuleNotFoundError as error:
     raise InputError("Exploring a run needs ipywidgets: pip install 'inference-evalkit[lab]'") from error
 
 PAGE = 10
-_SCALED = ("mean_rps", "peak_rps", "requests_per_month", "scale")
 _LOOK = {"style": {"description_width": "210px"}, "layout": {"width": "430px", "max_width": "98%"}}
 
 
@@ -73,6 +74,8 @@ def _fields(study: Study, run: Results) -> dict[str, tuple[str, str]]:
     for (measure, percentile), ms in (study.slo.targets_ms or {("latency_ms", 95): 0}).items():
         label = capital(time_name(f"{measure}_p{percentile}")) + ", within"
         fields[f"slo.{measure.removesuffix('_ms')}_p{percentile}"] = label, f"{ms / 1000:g}s" if ms else ""
+    if study.variants:
+        fields["slo.error_rate"] = "Failed requests, at most", f"{100 * study.slo.error_rate:g}%"
     return fields | _prices(study, run)
 
 
@@ -113,9 +116,11 @@ class Explorer:
         changes, run = self.overrides, self.run
         study = stored_study(run, changes)
         verdicts = verdicts_of(study, run)
-        decision, times = what_if(study, run, verdicts), study.workload.scale / self.study.workload.scale
-        traffic = run.decision["traffic"]
-        decision.summary["traffic"] = traffic | {key: times * traffic[key] for key in _SCALED}
+        outcomes = assess_run(study, run, read_builds(study, run), verdicts)
+        decision = decide(outcomes, run.table("quality"))
+        name = decision.summary["recommended"] or decision.summary["closest"]
+        subject = next(each for each in outcomes if each.candidate.name == name)
+        decision.summary["traffic"] = traffic_summary(subject.traffic)  # each variant has its own lengths
         facts = Facts(study, run, decision, verdicts)
         found = part("answer", answer(facts)._replace(eyebrow="")) + titled(
             "The candidates", candidates(facts)

@@ -81,7 +81,8 @@ def _claim(facts: Facts, winner: Any) -> str:
 
 def _opening(facts: Facts, losers: list[Any]) -> tuple[str, str]:
     """The headline and the lead. That nothing measured passes comes before any win on trust."""
-    fates = sentences(f"{all_missed(losers)}.", who_missed_what(facts, losers)) if losers else ""
+    settled = losers and all(each.verdict == "fail" for each in losers)
+    fates = sentences(f"{all_missed(losers)}." if settled else "", losers and who_missed_what(facts, losers))
     if not (winner := facts.winner):
         unsettled = facts.decision["status"] == "inconclusive"
         closest = f"{facts.subject.candidate} comes closest, and these are its figures."

@@ -64,8 +64,8 @@ def method(facts: Facts) -> Markup:
     if evidence:
         entries["Cost"] = (
             "A candidate is a variant on an offer. Idle time that is billed counts, and only successful "
-            "requests do. The gates apply in the order quality, memory, latency and availability, and the "
-            "cheapest candidate that passes them all wins."
+            "requests do. The gates apply in the order quality, failed requests, memory, latency and "
+            "availability, and the cheapest candidate that passes them all wins."
         )
     entries["Evidence"] = sentences(*(text for kind, text in _EVIDENCE.items() if kind in evidence))
     if len(facts.quality) or len(facts.speed):
@@ -87,7 +87,7 @@ def assumptions(facts: Facts) -> Markup:
         "Failed requests": [
             when(
                 "errors" in facts.cost,
-                f"at most {show_number(100 * getattr(study.slo, 'error_rate', 0.01))}% may fail or be rejected",
+                f"at most {show_number(100 * study.slo.error_rate)}% may fail or be rejected",
             )
         ],
         "Availability": [

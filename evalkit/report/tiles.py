@@ -176,7 +176,8 @@ def _fleet(facts: Facts, candidate: Any) -> Tile:
     if facts.bulk:
         busy = [f"{show_number(candidate.billed_hours)} machine hours billed a month"]
     size = each and when(candidate.replicas > 1, "Each: ") + each
-    return _tile("Hardware", counted(candidate.replicas, "replica"), size, *busy, verdict=candidate.memory)
+    verdict = candidate.verdict if candidate.failed_gate == "capacity" else candidate.memory
+    return _tile("Hardware", counted(candidate.replicas, "replica"), size, *busy, verdict=verdict)
 
 
 def _with_errors(tile: Tile, candidate: Any) -> Tile:

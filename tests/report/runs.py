@@ -240,6 +240,7 @@ CASES = {
         "model": None,
         "variants": [{"name": name, "endpoint": "http://127.0.0.1:1/v1"} for name in ("ours", "theirs")],
         "speed": {},
+        "workload": {"rate": "1/s", "peak": "3/s", "output_tokens": 12},
         "offers": [{"name": "box", "variant": "ours", "price": "50/month"}],
     },
     "bulk embeddings": _EMBEDDING

@@ -50,6 +50,7 @@ def test_each_control_changes_the_decision_and_the_folder_stays_as_it_was(run_of
     assert "for about $20 a month" in lead()
     assert "0.2 requests a second (0.3 at the peak)" in found(explorer.outcome, ".ek-terms")[0]
     explorer.fields["offers.api.output_price"].value = "0"
+    explorer.fields["slo.error_rate"].value = "5%"
     assert "for about $10 a month" in lead()
 
     settings = shlex.split(found(explorer.outcome, "pre")[0])[4::2]

@@ -1,5 +1,7 @@
 """The first screen tells the least comfortable truth."""
 
+import shlex
+
 import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
@@ -135,6 +137,14 @@ def test_that_every_measured_variant_missed_comes_before_a_win_on_trust(page_of)
     assert "Raise slo.latency_p95" in words(first)
 
 
+def test_the_command_beside_a_win_on_trust_makes_the_closest_measured_pass(copy_of):
+    run = copy_of("only trust passes")
+    words_of_command = shlex.split(header(run).code.get_text())
+    assert words_of_command[:4] == ["evalkit", "decide", "RUN", "--set"]
+    redecided(run, words_of_command[4::2])
+    assert run.table("cost").set_index("candidate").at["q8_0@vps", "verdict"] == "pass"
+
+
 def test_a_variant_that_did_not_run_is_not_said_to_have_missed(copy_of):
     run = copy_of("failures")
     offer = {
@@ -183,12 +193,13 @@ def test_trust_at_other_traffic_is_that_levels_own(copy_of):
     assert ["on trust" in words(row) for row in rows] == [False] * 4 + [True]
 
 
-def test_a_machine_unlike_its_listing_replaces_the_bare_claim_of_a_measurement(copy_of):
-    run, sentence = copy_of("usual"), "It was timed with 25 GB, and is priced as a machine with 4 GB."
-    edit_cost(run, "q8_0@vps", hardware_mismatch=sentence)
-    run.write_decision(run.decision | {"warnings": [f"q8_0@vps: {sentence}"]})
-    first_screen = words(header(run))
-    assert f"How sure {sentence} The replicas come" in first_screen
+@pytest.mark.parametrize("target", ["4s", "50ms"])
+def test_a_machine_unlike_its_listing_replaces_the_bare_claim_of_a_measurement(copy_of, target):
+    run = copy_of("nothing passes")
+    overrides = {"machine.catalog": "aws/c7i.large", "slo.latency_p95": target}
+    first_screen = shown(redecided(run, overrides).answer())
+    sentence = run.table("cost")["hardware_mismatch"].iloc[0]
+    assert f"How sure {sentence}" in first_screen
     assert "Its speed was measured" not in first_screen
     assert first_screen.count(sentence) == 1
 
@@ -196,8 +207,6 @@ def test_a_machine_unlike_its_listing_replaces_the_bare_claim_of_a_measurement(c
 def test_a_measured_loser_is_told_what_to_relax_though_an_offer_is_unknown(copy_of):
     run = copy_of("nothing passes")
     redecided(run, {"offers": [{"name": "api", "input_price": "1/Mtok", "output_price": "1/Mtok"}]})
-    run.write_decision(run.decision | {"status": "inconclusive", "closest": "q8_0@vps"})
-    edit_cost(run, "q8_0@vps", settings="--set slo.latency_p95=560ms")
     first = header(run)
     assert [words(term) for term in first.select(".ek-terms dt")] == [
         "Why not",
@@ -205,7 +214,7 @@ def test_a_measured_loser_is_told_what_to_relax_though_an_offer_is_unknown(copy_
         "Not settled",
         "The job",
     ]
-    assert first.code.get_text() == "evalkit decide RUN --set slo.latency_p95=560ms"
+    assert first.h1.get_text() == "No candidate is known to pass yet"
 
 
 def test_failed_requests_stand_beside_the_latency_of_the_rest(copy_of):

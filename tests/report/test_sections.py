@@ -198,10 +198,14 @@ def test_the_share_that_is_too_long_is_beside_the_answer_also_when_nothing_passe
     log = run.records("traffic")
     log.loc[::10, "input_tokens"] = 100_000
     run.write_records("traffic", log)
-    for overrides, headline in (({}, "Run 1 replica"), ({"slo.latency_p95": "50ms"}, "No candidate passes")):
+    for overrides, headline in (
+        ({"slo.error_rate": "20%"}, "Run 1 replica"),
+        ({}, "missed the limit on failed requests"),
+    ):
         first_screen = shown(redecided(run, overrides).answer())
         assert headline in first_screen
         assert "10% of requests are longer than its context" in first_screen
+        assert "10% of requests fail" in first_screen
 
 
 def test_an_overloaded_test_is_not_told_as_a_short_one(copy_of):
