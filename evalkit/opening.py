@@ -164,7 +164,8 @@ def withdraw_answer(run: Run, study: Study, *, keep_decision: bool = False) -> N
     if run.report.exists():
         run.report.replace(previous)
     if not study.report.texts:  # an earlier report may hold them, and so may the notebook that made it
-        previous.unlink(missing_ok=True)
+        for file in (previous, run.changed_answers):
+            file.unlink(missing_ok=True)
         if _is_output(notebook):
             notebook.unlink()
     for name in () if keep_decision else ("decision.json", "cost.csv"):

@@ -55,6 +55,11 @@ class Run:
         return self.path / "report.html"
 
     @property
+    def changed_answers(self) -> Path:
+        """Beside the report, where that cannot hold them all in full."""
+        return self.path / "changed_answers.html"
+
+    @property
     def resolved_study(self) -> Path:
         return self.path / "resolved.yaml"
 

@@ -97,5 +97,5 @@ def test_a_full_disk_under_the_run_folder_gets_its_cure(tiny_gguf, tmp_path):
     run.update_manifest()
     (run.path / "notebooks").mkdir()
     (run.path / "notebooks" / "01_quantize.ipynb").symlink_to("/dev/full")
-    output = command("run", study, "--out", run.path)
+    output = command("run", study, "--out", run.path, "--trust")
     assert output.returncode == 1 and "Free some space" in output.stderr and "Traceback" not in output.stderr

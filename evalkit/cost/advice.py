@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -97,8 +98,13 @@ def _above(
     return [value for value in values if least < read(value) <= most]
 
 
+def _spaced(value: str) -> str:
+    """As the report writes a quantity. A study reads it the same with the space and without."""
+    return re.sub(r"(?<=\d)(?=[A-Za-z]+$)", " ", value)
+
+
 def _to(settings: Settings) -> str:
-    return " and ".join(f"{key} to {value}" for key, value in settings.items())
+    return " and ".join(f"{key} to {_spaced(value)}" for key, value in settings.items())
 
 
 def _raise(settings: Settings) -> _Remedy:
@@ -175,7 +181,9 @@ def _memory(outcome: Outcome) -> _Remedy:
         _raised(outcome, "memory", f"{place}.{'gpu_memory' if on_gpu else 'ram'}", sizes) if place else {}
     )
     return _Remedy(
-        f"use a {'GPU' if on_gpu else 'machine'} with {''.join(settings.values())} of memory", settings, False
+        f"use a {'GPU' if on_gpu else 'machine'} with {_spaced(''.join(settings.values()))} of memory",
+        settings,
+        False,
     )
 
 

@@ -33,14 +33,18 @@ def _cost(outcome: Outcome) -> str:
         if np.isfinite(high) and show_usd(low) != show_usd(high)
         else ""
     )
-    about = "about " if ends or outcome.candidate.offer.by_the_token else ""
+    about = "" if outcome.exact else "about "
     return f"{about}{show_usd(value)} a month{ends}"
 
 
 def _recommendation(winner: Outcome) -> str:
     name, count = winner.candidate.name, winner.replicas
     fleet = f"{count:,} replica{'s' if count > 1 else ''}" if winner.fleet else ""
-    passes = f"passes on trust ({' and '.join(winner.assumed)} not measured)" if winner.assumed else "passes"
+    unmeasured = [
+        *winner.assumed,
+        *["capacity"] * (winner.fleet is not None and winner.candidate.evidence == "declared"),
+    ]
+    passes = f"passes on trust ({' and '.join(unmeasured)} not measured)" if unmeasured else "passes"
     if np.isnan(winner.usd):
         fewest = f" with the fewest replicas, {count:,}" if fleet else ""
         return f"{name} {passes}{fewest}. It has no price, so its cost was not compared."

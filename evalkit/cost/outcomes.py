@@ -147,6 +147,11 @@ class Outcome:
         )
         return Interval(self.usd, float(np.minimum(low, self.usd)), float(np.maximum(high, self.usd)))
 
+    @property
+    def exact(self) -> bool:
+        """Whether its cost is a count of machines times their price, with no range."""
+        return not self.candidate.offer.by_the_token and self.usd_range.low == self.usd_range.high
+
     @cached_property
     def cold(self) -> ColdStarts | None:
         """Where the offer scales to zero. With an unknown cold start, only the share means anything."""

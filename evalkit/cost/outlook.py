@@ -167,7 +167,7 @@ def savings(outcomes: list[Outcome]) -> pd.DataFrame:
     rows = []
     for change, changed in changes.items():
         if today and (winner := _winner(_at(able, changed))) and np.isfinite(saved := today.usd - winner.usd):
-            saving = f"{show_usd(saved)} a month" if saved > 1e-9 * today.usd else "nothing"
+            saving = f"about {show_usd(saved)} a month" if saved > 1e-9 * today.usd else "nothing"
             rows.append(
                 (change, winner.candidate.name, winner.usd, max(saved, 0), f"{change} saves {saving}.")
             )

@@ -41,7 +41,8 @@ def _reason(outcome: Outcome, winner: Outcome | None) -> str:
         return "It is the cheapest that passes."
     if outcome.rank[1] > winner.rank[1]:
         more = show_usd(outcome.usd - winner.usd)
-        return f"It passes, but costs {more} a month more than {winner.candidate.name}."
+        about = "" if outcome.exact and winner.exact else "about "
+        return f"It passes, but costs {about}{more} a month more than {winner.candidate.name}."
     less = "less headroom" if outcome.rank[2] > winner.rank[2] else "no more headroom and no less memory"
     return f"It passes at the same cost as {winner.candidate.name}, with {less}."
 

@@ -170,7 +170,9 @@ def test_following_the_advice_leads_to_a_pass(run, case):
         after = followed(run, study, row)
         assert after.verdict == "pass", row.cure
         for setting in shlex.split(row.settings)[1::2]:
-            assert setting.partition("=")[2] in row.cure or setting.endswith("spot=false")
+            assert setting.partition("=")[2].replace(" ", "") in row.cure.replace(
+                " ", ""
+            ) or setting.endswith("spot=false")
         assert (
             "a month" not in row.cure
             or f"for ${after.usd_per_month:,.0f} a month" in row.cure
