@@ -12,8 +12,8 @@ import time
 import numpy as np
 import pandas as pd
 
-from evalkit import cost
-from evalkit.cost.engines import Engine, Stream
+from evalkit.stages import cost
+from evalkit.stages.cost.capacity.engines import Engine, Stream
 from tests.cost.runs import study_of, write_run
 
 VARIANTS = {"f16": 1.6, "q8_0": 1.0, "q4_k_m": 0.9, "q4_0": 0.7}

@@ -27,8 +27,8 @@ from evalkit.runtimes.build import Build, load
 from evalkit.runtimes.endpoint import Endpoint, Launched
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.protocols import Request, Server, Trial
-from evalkit.speed.prompts import Prompts
-from evalkit.speed.rates import capacity_rps, token_rates
+from evalkit.stages.speed.prompts import Prompts
+from evalkit.stages.speed.rates import capacity_rps, token_rates
 
 Figures = dict[str, float]
 PROMPT_TOKENS, OUTPUT_TOKENS = 512, 128  # llama-bench's defaults

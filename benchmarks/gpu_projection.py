@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu_projection [published_llama_bench.csv]
 
-It also prints the constants of evalkit/cost/gpus.py, refitted.
+It also prints the constants of evalkit/stages/cost/capacity/gpus.py, refitted.
 """
 
 import sys
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import nnls
 
-from evalkit.cost import gpus
+from evalkit.stages.cost.capacity import gpus
 from evalkit.study.variants import GGUF_BITS
 
 PUBLISHED = Path(__file__).resolve().parents[2] / "shared/data/benchmarks/published_llama_bench.csv"

@@ -12,11 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator, default_rng
 
-from evalkit.quality.decisions import macro_f1
-from evalkit.quality.embeddings import closeness, spearman
-from evalkit.quality.measures import Mean, Pooled
-from evalkit.quality.windows import Perplexity
-from evalkit.stats import (
+from evalkit.core.stats import (
     Interval,
     Jackknife,
     clustered_quantile,
@@ -24,6 +20,10 @@ from evalkit.stats import (
     positive_mean,
     quantile_interval,
 )
+from evalkit.stages.quality.decisions import macro_f1
+from evalkit.stages.quality.embeddings import closeness, spearman
+from evalkit.stages.quality.measures import Mean, Pooled
+from evalkit.stages.quality.windows import Perplexity
 
 SIZES = (20, 200, 2000)
 TOKENS = 255  # scored in a window

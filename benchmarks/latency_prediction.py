@@ -18,18 +18,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from evalkit import cost, host, scheduler
-from evalkit.cost.engines import Stream, latencies_ms
-from evalkit.cost.fitting import fit_steps
-from evalkit.cost.sizing import saturated_rps
+from evalkit.core import host, scheduler
 from evalkit.run import Run
 from evalkit.runtimes import worker
 from evalkit.runtimes.build import Build, runtime_class
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.protocols import Request, Trial
 from evalkit.runtimes.targets import target_of
-from evalkit.speed.prompts import Prompts
-from evalkit.speed.sweeps import joining
+from evalkit.stages import cost
+from evalkit.stages.cost.capacity.engines import Stream, latencies_ms
+from evalkit.stages.cost.capacity.fitting import fit_steps
+from evalkit.stages.cost.capacity.sizing import saturated_rps
+from evalkit.stages.speed.prompts import Prompts
+from evalkit.stages.speed.sweeps import joining
 from evalkit.study import stored_study
 
 LOADS = (0.3, 0.6, 0.8)

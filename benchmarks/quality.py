@@ -27,8 +27,8 @@ import pandas as pd
 import psutil
 
 import evalkit
-from evalkit import host
-from evalkit.files import cache_dir
+from evalkit.core import host
+from evalkit.core.files import cache_dir
 from evalkit.inputs.sets import load_set
 from evalkit.run import Run
 from evalkit.study import SetSpec, build_study

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import yaml
 
-from evalkit import host
-from evalkit.compare import stored_comparison
+from evalkit.core import host
 from evalkit.run import Run
+from evalkit.workflows.compare import stored_comparison
 
 THREADS = 2
 CHANGES = {"q4_0 for q8_0": "variants.served.precision=q4_0", "one thread for two": "speed.threads=1"}

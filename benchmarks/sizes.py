@@ -22,12 +22,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
+from evalkit.core.units import show_bytes, show_duration
 from evalkit.inputs.logs import read_log, summarize
 from evalkit.inputs.prices import read_price_list
 from evalkit.inputs.sets import load_set
 from evalkit.study import SetSpec, load_study
-from evalkit.units import show_bytes, show_duration
 
 
 class Case(NamedTuple):

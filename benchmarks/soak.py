@@ -25,16 +25,16 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from evalkit import cost
-from evalkit.cost.engines import Stream, latencies_ms
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.run import Run
 from evalkit.runtimes import build, worker
 from evalkit.runtimes.protocols import Request
-from evalkit.serve import KEY_VARIABLE
-from evalkit.serve.choice import Chosen, choose
-from evalkit.speed.prompts import Prompts
+from evalkit.stages import cost
+from evalkit.stages.cost.capacity.engines import Stream, latencies_ms
+from evalkit.stages.speed.prompts import Prompts
 from evalkit.study import stored_study
+from evalkit.workflows.serve import KEY_VARIABLE
+from evalkit.workflows.serve.choice import Chosen, choose
 
 PERIODS = 10
 MOST_GROWTH = 0.02

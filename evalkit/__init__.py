@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from evalkit.api import open_run, open_stage
-    from evalkit.errors import InputError, StageError
-    from evalkit.pipeline import decide, run_study
+    from evalkit.core.errors import InputError, StageError
     from evalkit.study import Study, load_study
+    from evalkit.workflows.pipeline import decide, run_study
 
 __all__ = ["InputError", "StageError", "Study", "decide", "load_study", "open_run", "open_stage", "run_study"]
 
 # Imported on first use: every worker imports this package, and its memory and start-up are measured.
 _HOMES = {
-    "InputError": "errors",
-    "StageError": "errors",
+    "InputError": "core.errors",
+    "StageError": "core.errors",
     "Study": "study",
     "load_study": "study",
     "open_run": "api",
     "open_stage": "api",
-    "decide": "pipeline",
-    "run_study": "pipeline",
+    "decide": "workflows.pipeline",
+    "run_study": "workflows.pipeline",
 }
 
 

@@ -1,35 +1,40 @@
 """Opening a stage, to take its steps one by one, and opening a run, to read it."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from evalkit import host
-from evalkit.check import token_prices, validate
-from evalkit.cost import run_stage as run_cost
-from evalkit.cost.steps import Costing
-from evalkit.errors import InputError, suggest
+from evalkit.core import host
+from evalkit.core.errors import InputError, suggest
 from evalkit.inputs.sets import load_set
-from evalkit.models.lineup import resolve
+from evalkit.models.defaults import resolve
 from evalkit.models.source import describe
-from evalkit.opening import STAGES, amend, check_folder, is_current, settle, take_over, withdraw_answer
-from evalkit.parameters import refuse_unknown_parameters
-from evalkit.prepare.stage import Preparation
-from evalkit.quality.stage import Scoring, apply_gates
-from evalkit.request import Request, StudyLike, make_request
-from evalkit.run import Run
+from evalkit.run import Folder, Run
 from evalkit.runtimes.identity import versions
-from evalkit.speed import own_prompts
-from evalkit.speed.stage import Benchmark
+from evalkit.stages.cost import run_stage as run_cost
+from evalkit.stages.cost.steps import Costing
+from evalkit.stages.prepare.stage import Preparation
+from evalkit.stages.quality.stage import Scoring, apply_gates
+from evalkit.stages.speed import own_prompts
+from evalkit.stages.speed.stage import Benchmark
 from evalkit.study import Overrides, Study, parse_overrides, stored_study
-from evalkit.trust import is_own, named_code, refuse_code, refuse_links, seal
+from evalkit.workflows.check import token_prices, validate
+from evalkit.workflows.notebook_parameters import refuse_unknown_parameters
+from evalkit.workflows.run_setup import (
+    STAGES,
+    amend,
+    check_folder,
+    is_current,
+    settle,
+    take_over,
+    withdraw_answer,
+)
+from evalkit.workflows.study_request import Request, StudyLike, make_request
+from evalkit.workflows.trust import is_own, named_code, refuse_code, refuse_links, seal
 
 if TYPE_CHECKING:
     from evalkit.report import Report, Results
-
-Folder = str | os.PathLike[str]
 
 
 def open_run(path: Folder) -> "Results":
@@ -95,7 +100,7 @@ def _settled_run(stage: str, study: StudyLike, run_dir: Folder, changes: dict[st
         request = _request_in(run, trust).amended(changes)
     else:
         request = make_request(study or (None if "model" in changes else "quickstart"), changes)
-        run = Run(run_dir or Path("outputs", folder_name(request.study), "lab"))
+        run = Run(run_dir or Path("outputs", request.study.folder_name, "lab"))
         if not (trust or deciding):
             request.refuse_received_code()
         _admit(run, trust)
@@ -119,10 +124,6 @@ def _request_in(run: Run, trust: bool) -> Request:
         return request
     refuse_code(run, named_code(request.study))
     return replace(request, study_file=None, folder=str(Path.cwd()))
-
-
-def folder_name(study: Study) -> str:
-    return "".join(letter if letter.isalnum() or letter in "-_" else "-" for letter in study.name)
 
 
 def _measuring_stage(name: str, study: Study, run: Run) -> Preparation | Scoring | Benchmark:

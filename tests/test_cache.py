@@ -5,11 +5,12 @@ import time
 import pytest
 from typer.testing import CliRunner
 
-from evalkit import cache, host
 from evalkit.cli import app
-from evalkit.errors import InputError
-from evalkit.files import cache_dir, cached_file, digest
-from evalkit.quality.store import Store
+from evalkit.core import host
+from evalkit.core.errors import InputError
+from evalkit.core.files import cache_dir, cached_file, digest
+from evalkit.stages.quality.store import Store
+from evalkit.workflows import cache
 
 DAY_S = 86400
 

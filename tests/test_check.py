@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from evalkit.check import validate
-from evalkit.check.plan import describe
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.models.shape import Shape
 from evalkit.study import build_study
+from evalkit.workflows.check import validate
+from evalkit.workflows.check.plan import describe
 from tests.steps import DOCS, take
 
 TRIAGE = {"name": "triage", "kind": "choice", "path": "builtin:support-triage"}
@@ -105,7 +105,7 @@ def test_memory_is_for_the_studys_slots_and_context(tiny_gguf, monkeypatch):
     checked = validate(build_study(keys | {"speed": {"slots": 16, "context": 8192}}))
     for name, source in checked.lineup.sources.items():
         checked.lineup.sources[name] = replace(source, shape=shape)
-    monkeypatch.setattr("evalkit.host.memory_bytes", lambda: 24 * 10**9)
+    monkeypatch.setattr("evalkit.core.host.memory_bytes", lambda: 24 * 10**9)
     plan = describe(checked)
     assert plan["variants"][1]["memory_bytes"] > 25.8e9 and not plan["variants"][1]["fits"]
     assert [row["fits"] for row in plan["first_look"]] == [False] * 4

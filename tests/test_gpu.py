@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from evalkit import host
+from evalkit.core import host
 from tests.measured import measure
 
 RUNTIMES = {"transformers": "fp32", "llama.cpp": "f16"}

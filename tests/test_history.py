@@ -4,13 +4,13 @@ import threading
 import pytest
 from bs4 import BeautifulSoup
 
-from evalkit import history
-from evalkit.compare import check_against
-from evalkit.compare.sides import Side
-from evalkit.errors import InputError, StageError
+from evalkit.core.errors import InputError, StageError
 from evalkit.run import Run
 from evalkit.study import build_study
-from evalkit.trends import trends
+from evalkit.workflows import history
+from evalkit.workflows.compare import check_against
+from evalkit.workflows.compare.compared_run import Side
+from evalkit.workflows.trends import trends
 from tests.compare.folders import STUDY, steady, write_run
 
 
@@ -33,7 +33,7 @@ def night(keep=None, baseline=None, fails=False, out=None):
 
 @pytest.fixture
 def no_charts(monkeypatch):
-    monkeypatch.setattr("evalkit.trends._side", lambda folder: None)
+    monkeypatch.setattr("evalkit.workflows.trends._side", lambda folder: None)
 
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -138,7 +138,7 @@ def test_a_bad_baseline_is_refused_before_a_folder_is_made(home, tmp_path):
 
 
 def test_the_index_shows_trends_and_regressions_with_names_as_text(home, monkeypatch):
-    monkeypatch.setattr("evalkit.trends._side", lambda folder: Side(Run(folder)))
+    monkeypatch.setattr("evalkit.workflows.trends._side", lambda folder: Side(Run(folder)))
     name, runs = r"<script>$\x$", []
     for pace in (1, 0.5):
         with history.recording(build_study(STUDY), None) as run:

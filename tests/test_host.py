@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from evalkit import host
+from evalkit.core import host
 from evalkit.inputs.demand import resolve_demand
 from evalkit.runtimes.build import Build
-from evalkit.speed.planning import plan_for
+from evalkit.stages.speed.planning import plan_for
 from evalkit.study import build_study
 
 LIMITS = {

@@ -5,15 +5,15 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from evalkit.cost import what_if
-from evalkit.errors import InputError
-from evalkit.files import file_sha256
-from evalkit.merge import merge, unpriced
-from evalkit.opening import amend
+from evalkit.core.errors import InputError
+from evalkit.core.files import file_sha256
 from evalkit.report import Report, server_command
 from evalkit.run import Note, Run
-from evalkit.serve.choice import choose
+from evalkit.stages.cost import what_if
 from evalkit.study import stored_study
+from evalkit.workflows.merge import merge, unpriced
+from evalkit.workflows.run_setup import amend
+from evalkit.workflows.serve.choice import choose
 from tests.commands import command
 from tests.measured import copy_of_run, measure
 

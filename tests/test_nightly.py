@@ -9,11 +9,11 @@ from bs4 import BeautifulSoup
 from typer.testing import CliRunner
 
 import evalkit
-from evalkit import kernel
 from evalkit.cli import app
-from evalkit.quality.stage import apply_gates
 from evalkit.run import Run
-from evalkit.strict import objections
+from evalkit.stages.quality.stage import apply_gates
+from evalkit.workflows import kernel
+from evalkit.workflows.strict import objections
 from tests.compare.folders import write_run
 from tests.mock_server import MockServer
 from tests.steps import STEPS, unused_port
@@ -38,7 +38,7 @@ def without_kernels(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(kernel, "execute", execute)
     monkeypatch.setattr("evalkit.report.export", lambda _, run: run.report.write_text("report"))
-    monkeypatch.setattr("evalkit.trends._chart", lambda *_, **__: "")
+    monkeypatch.setattr("evalkit.workflows.trends._chart", lambda *_, **__: "")
 
 
 def invoke(*words):
@@ -141,7 +141,7 @@ def test_a_what_if_passes_for_the_nights_result_neither_in_the_index_nor_as_a_ba
 
 def test_trends_show_each_nights_own_cost_and_break_where_it_had_none(monkeypatch):
     drawn = []
-    monkeypatch.setattr("evalkit.trends._chart", lambda lines, *_, **__: drawn.append(lines[""]))
+    monkeypatch.setattr("evalkit.workflows.trends._chart", lambda lines, *_, **__: drawn.append(lines[""]))
     for words in ([], ["--set", NO_WINNER], []):
         night(OFFERS, *words)
     invoke("decide", LATEST, "--set", "offers.t4.price=5/month")

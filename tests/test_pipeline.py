@@ -13,12 +13,12 @@ import pytest
 from papermill import inspect_notebook
 
 import evalkit
-from evalkit import host
-from evalkit.files import bundled
-from evalkit.opening import holding
-from evalkit.parameters import PARAMETERS
+from evalkit.core import host
+from evalkit.core.files import bundled
 from evalkit.run import TABLES, Run
 from evalkit.study import parse_overrides, stored_study
+from evalkit.workflows.notebook_parameters import PARAMETERS
+from evalkit.workflows.run_setup import holding
 from tests.commands import command, write_study
 from tests.mock_server import MockServer
 from tests.steps import figure, take

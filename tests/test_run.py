@@ -3,8 +3,8 @@ import json
 import pandas as pd
 import pytest
 
-from evalkit.errors import InputError
-from evalkit.files import atomic, cached_file
+from evalkit.core.errors import InputError
+from evalkit.core.files import atomic, cached_file
 from evalkit.run import Run
 
 

@@ -8,11 +8,11 @@ from jsonschema import Draft202012Validator
 from typer.testing import CliRunner
 
 from evalkit.cli import app
-from evalkit.errors import InputError
-from evalkit.files import bundled
-from evalkit.scaffold import init
-from evalkit.schema import study_schema
+from evalkit.core.errors import InputError
+from evalkit.core.files import bundled
 from evalkit.study import Study, build_study, load_study
+from evalkit.study.schema import study_schema
+from evalkit.workflows.scaffold import init
 
 SCHEMA = Draft202012Validator(study_schema())
 WRITTEN = """

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from evalkit.cli import app
 from evalkit.run import Run
-from evalkit.scaffold import init
+from evalkit.workflows.scaffold import init
 
 
 @pytest.fixture

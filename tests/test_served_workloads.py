@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit.check import validate
-from evalkit.check.plan import describe
-from evalkit.cost import what_if
+from evalkit.stages.cost import what_if
 from evalkit.study import build_study, stored_study
+from evalkit.workflows.check import validate
+from evalkit.workflows.check.plan import describe
 from tests.mock_server import MockServer
 from tests.steps import figure, notes, take
 

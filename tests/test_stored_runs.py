@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import evalkit
-from evalkit.compare import compare_runs
-from evalkit.cost import run_stage, what_if
-from evalkit.merge import merge
 from evalkit.run import FORMAT_VERSION, TABLES, Run
+from evalkit.stages.cost import run_stage, what_if
 from evalkit.study import stored_study
+from evalkit.workflows.compare import compare_runs
+from evalkit.workflows.merge import merge
 
 STORED = Path(__file__).with_name("stored")
 

@@ -10,15 +10,16 @@ import yaml
 from typer.testing import CliRunner
 
 import evalkit
-from evalkit import InputError, history, kernel
+from evalkit import InputError
 from evalkit.cli import app
-from evalkit.failures import give_up
-from evalkit.merge import merge
-from evalkit.opening import amend
 from evalkit.run import Run
-from evalkit.serve.choice import choose
+from evalkit.run.failures import give_up
 from evalkit.study import build_study
-from evalkit.trust import is_own, seal
+from evalkit.workflows import history, kernel
+from evalkit.workflows.merge import merge
+from evalkit.workflows.run_setup import amend
+from evalkit.workflows.serve.choice import choose
+from evalkit.workflows.trust import is_own, seal
 from tests.commands import EVALKIT
 from tests.measured import copy_of_run
 from tests.steps import figure, take

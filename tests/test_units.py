@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalkit import units
+from evalkit.core import units
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from evalkit.cli import fleet, studies, upkeep
-from evalkit.errors import InputError, StageError
+from evalkit.core.errors import InputError, StageError
 
 app = typer.Typer(
     help="Find the cheapest precision and hardware for a model at your quality, latency and traffic.",

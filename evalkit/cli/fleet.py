@@ -18,8 +18,8 @@ def merge(
     trust: Trust = False,
 ) -> None:
     """Make one report from runs of a study on several machines."""
-    from evalkit import merge as merging
-    from evalkit import pipeline
+    from evalkit.workflows import merge as merging
+    from evalkit.workflows import pipeline
 
     results = pipeline.decide(merging.merge(runs, out, trust=trust).path)
     for name, key in merging.unpriced(results).items():
@@ -41,7 +41,7 @@ def serve(
     trust: Trust = False,
 ) -> None:
     """Serve a run's recommended variant over HTTP, with the settings that were measured."""
-    from evalkit import serve as serving
     from evalkit.run import Run
+    from evalkit.workflows import serve as serving
 
     serving.serve(Run(run_dir), variants or [], host, port, partial(typer.echo, err=True), trust=trust)

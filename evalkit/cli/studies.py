@@ -45,10 +45,10 @@ def run(
 ) -> None:
     """Run a study's notebooks, and write its report."""
     from evalkit.cli.upkeep import NO_ANSWER, REGRESSION, show_comparison
-    from evalkit.compare import stored_comparison
-    from evalkit.pipeline import run_study, stages_in
-    from evalkit.strict import objections
     from evalkit.study import parse_overrides
+    from evalkit.workflows.compare import stored_comparison
+    from evalkit.workflows.pipeline import run_study, stages_in
+    from evalkit.workflows.strict import objections
 
     named = {"baseline": str(baseline.expanduser().absolute())} if baseline else {}
     results = run_study(
@@ -73,9 +73,9 @@ def decide(
     trust: Trust = False,
 ) -> None:
     """Redo gates, cost and report in a run folder. No model is loaded."""
-    from evalkit import pipeline
     from evalkit.cli.upkeep import NO_ANSWER
-    from evalkit.strict import objections
+    from evalkit.workflows import pipeline
+    from evalkit.workflows.strict import objections
 
     results = pipeline.decide(run_dir, settings, trust=trust)
     show_answer(results)
@@ -123,10 +123,10 @@ def show_answer(results: "Run") -> None:
 
 def check(study: StudyFile, settings: Settings = None, as_json: AsJson = False, trust: Trust = False) -> None:
     """Validate a study without loading weights, and show its plan."""
-    from evalkit.check import validate
-    from evalkit.check.plan import describe
     from evalkit.cli.views import show_plan
-    from evalkit.request import make_request
+    from evalkit.workflows.check import validate
+    from evalkit.workflows.check.plan import describe
+    from evalkit.workflows.study_request import make_request
 
     request = make_request(study, settings)
     if not trust:  # checking tries each `evaluate` module, and loads tokenizers
@@ -148,7 +148,7 @@ def traffic(
 ) -> None:
     """Summarize a request log."""
     from evalkit.cli.views import show_traffic
-    from evalkit.errors import InputError, suggest
+    from evalkit.core.errors import InputError, suggest
     from evalkit.inputs.logs import READ_OPTIONS, read_workload_log, summarize
     from evalkit.study import build_study, parse_overrides
 

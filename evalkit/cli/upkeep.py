@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from evalkit.errors import InputError
-from evalkit.units import parse_duration_s, show_bytes, show_duration
+from evalkit.core.errors import InputError
+from evalkit.core.units import parse_duration_s, show_bytes, show_duration
 
 if TYPE_CHECKING:
-    from evalkit.compare import Comparison
+    from evalkit.workflows.compare import Comparison
 
 REGRESSION, NO_ANSWER = 3, 4
 _TITLES = {"quality": "Quality", "speed": "Speed", "cost": "Cost", "materials": "Bill of materials"}
@@ -25,8 +25,8 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every figure.")] = False,
 ) -> None:
     """Say what changed between two runs. A regression exits with 3."""
-    from evalkit.compare import compare_runs
     from evalkit.run import Run
+    from evalkit.workflows.compare import compare_runs
 
     comparison = compare_runs(Run(old.expanduser().resolve()), Run(new.expanduser().resolve()))
     if as_json:
@@ -67,8 +67,8 @@ def cache(
     ] = None,
 ) -> None:
     """List what the cache holds, or prune it."""
-    from evalkit import cache
     from evalkit.cli.views import show_table
+    from evalkit.workflows import cache
 
     if prune is not None:
         try:
@@ -97,7 +97,7 @@ def cache(
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a study to edit, its schema and copies of the notebooks. Nothing is overwritten."""
-    from evalkit import scaffold
+    from evalkit.workflows import scaffold
 
     for file, written in scaffold.init(folder.expanduser()).items():
         typer.echo(f"Wrote {file}" if written else f"Kept {file}, which was there already")
@@ -106,6 +106,6 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 def schema() -> None:
     """Print the JSON Schema of a study file, for editors."""
-    from evalkit.schema import study_schema
+    from evalkit.study.schema import study_schema
 
     typer.echo(json.dumps(study_schema(), indent=2))

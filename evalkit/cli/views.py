@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from evalkit.units import show_bytes, show_duration, show_number, show_usd
+from evalkit.core.units import show_bytes, show_duration, show_number, show_usd
 
 _BAR_WIDTH = 40
 

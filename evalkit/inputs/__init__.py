@@ -1,0 +1,1 @@
+"""The user's files: tables, request logs, price lists, and the workload that they describe."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 
 # Only in a column of numbers or times: in a column of text these are text.
 NO_VALUE = ("-", "–", "—", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "unknown", "\\n")

@@ -4,7 +4,7 @@ import re
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.columns import Columns, clean, decoded
 
 _LETTER = re.compile(r"\(?([A-Za-z])[.):]?")

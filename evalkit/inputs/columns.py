@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from evalkit.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest
 from evalkit.inputs.cells import as_text
 from evalkit.inputs.table import Table
 

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.logs import RequestLog
 from evalkit.inputs.sizes import Ints, context_for, without_outliers
 from evalkit.inputs.traffic import TrafficSummary, summarize, without_strays

@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalkit.content import MAX_BYTES, check_expansion, check_shape
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
+from evalkit.core.text_files import MAX_BYTES, check_expansion, check_shape
 from evalkit.inputs.cells import as_text, key
 
 HEAD_ROWS = 50  # the header and the delimiter are looked for in these

@@ -7,7 +7,7 @@ such as questions on one passage, share a `group`; otherwise `group` equals `id`
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalkit.messages import Message, plain_text
+from evalkit.core.messages import Message, plain_text
 from evalkit.study import SetSpec
 
 

@@ -1,6 +1,6 @@
 """Which of a file's labels each of a classifier's outputs stands for."""
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.items import ReferenceSet
 
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evalkit.content import read_text
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
+from evalkit.core.text_files import read_text
 from evalkit.study.variants import precision_in_name
 
 _SETTINGS = ("n_threads", "n_gpu_layers", "n_batch", "n_ubatch", "type_k", "type_v", "flash_attn", "backends")

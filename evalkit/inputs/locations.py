@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from evalkit.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest
 
 PYTHON_DOCS = "builtin:python-docs"
 SUPPORT_TRIAGE = "builtin:support-triage"

@@ -12,9 +12,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalkit.content import check_shape, decode, read_bytes
-from evalkit.errors import InputError, suggest
-from evalkit.files import file_sha256
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.files import file_sha256
+from evalkit.core.text_files import check_shape, decode, read_bytes
 from evalkit.inputs.cells import as_texts
 from evalkit.inputs.grids import split_lines
 from evalkit.inputs.period import show_span

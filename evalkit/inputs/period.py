@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.units import show_duration, show_number
+from evalkit.core.units import show_duration, show_number
 
 HOUR_S, DAY_S, WEEK_S = 3600.0, 86_400.0, 604_800.0
 LONG_WEEKEND_S = 5 * DAY_S

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from evalkit.content import decode, read_bytes
-from evalkit.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.text_files import decode, read_bytes
 from evalkit.inputs.cells import as_texts, marks_shown
 from evalkit.inputs.columns import clean
 from evalkit.inputs.table import Table, is_packed_table, parse_table

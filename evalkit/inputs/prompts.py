@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from string import Formatter
 from typing import Any
 
-from evalkit.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest
 from evalkit.inputs.cells import fold
 from evalkit.inputs.columns import Columns, clean, decoded
 from evalkit.inputs.items import Message

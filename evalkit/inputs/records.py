@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.json
 
-from evalkit.content import MAX_CELLS
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
+from evalkit.core.text_files import MAX_CELLS
 from evalkit.inputs.cells import key
 
 MAX_DEPTH = 100

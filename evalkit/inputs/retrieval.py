@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from evalkit.errors import InputError, suggest
-from evalkit.files import file_sha256
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.files import file_sha256
 from evalkit.inputs.columns import clean
 from evalkit.inputs.items import QueryItem, ReferenceSet
 from evalkit.inputs.table import Table, read_table

@@ -6,7 +6,7 @@ import unicodedata
 from string import ascii_uppercase
 from typing import Any
 
-from evalkit.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest
 from evalkit.inputs import prompts
 from evalkit.inputs.choices import read_answers, read_options
 from evalkit.inputs.columns import LABEL, Columns, check_unlabelled, clean, decoded, identities

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.content import Text, decode, read_bytes
-from evalkit.errors import InputError
-from evalkit.files import file_sha256
+from evalkit.core.errors import InputError
+from evalkit.core.files import file_sha256
+from evalkit.core.text_files import Text, decode, read_bytes
 from evalkit.inputs import locations, rows
 from evalkit.inputs.cells import as_text
 from evalkit.inputs.columns import clean, expected_names, find_columns

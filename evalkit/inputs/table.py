@@ -12,8 +12,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalkit.content import check_shape, check_unpacked, decode, read_bytes
-from evalkit.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.text_files import check_shape, check_unpacked, decode, read_bytes
 from evalkit.inputs.cells import as_text, fold, key, marks_shown, parse_numbers, with_decimal_point
 from evalkit.inputs.grids import HEAD_ROWS, ROW_TYPE, Grid, find_header, read_workbook, split_text
 from evalkit.inputs.records import is_json, read_flat_lines, read_records

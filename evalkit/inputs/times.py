@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.cells import as_texts
 from evalkit.inputs.table import Table
 

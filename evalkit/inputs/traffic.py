@@ -6,10 +6,10 @@ from datetime import datetime
 import numpy as np
 import pandas as pd
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
+from evalkit.core.units import MONTH_S
 from evalkit.inputs.period import Period, period_of, show_span
 from evalkit.inputs.strays import breaks, without_strays
-from evalkit.units import MONTH_S
 
 __all__ = ["PEAK_WINDOW_S", "TrafficSummary", "summarize", "without_strays"]
 

@@ -14,8 +14,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from evalkit.errors import InputError, StageError
-from evalkit.files import cache_dir, cached_file, file_sha256
+from evalkit.core.errors import InputError, StageError
+from evalkit.core.files import cache_dir, cached_file, file_sha256
 
 ARCHIVE_SHA256 = {"0.3.38": "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"}
 ARCHIVE_BYTES = 80 * 10**6

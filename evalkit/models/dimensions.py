@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.models.gguf_file import Header
 from evalkit.models.shape import Shape
 from evalkit.study import Task

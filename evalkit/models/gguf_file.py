@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, LlamaFileType
 
-from evalkit.errors import InputError
-from evalkit.files import digest, file_sha256
+from evalkit.core.errors import InputError
+from evalkit.core.files import digest, file_sha256
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))

@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
-from evalkit.errors import InputError, StageError
+from evalkit.core.errors import InputError, StageError
 from evalkit.models.gguf_file import Header, parse_header
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 
 Importance = dict[str, NDArray[np.float32]]  # by tensor: the mean square of each input, a row for each expert
 

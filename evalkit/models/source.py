@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from evalkit.errors import InputError, suggest
-from evalkit.files import digest, file_sha256
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.files import digest, file_sha256
 from evalkit.models import checkpoint, gguf_file
 from evalkit.models.checkpoint import EncoderSettings
 from evalkit.models.dimensions import config_shape, gguf_shape

@@ -3,7 +3,6 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from evalkit.cost.table import GATES
 from evalkit.report import glossary
 from evalkit.report.charts.loads import compared_latencies
 from evalkit.report.doubts import rank_warnings
@@ -19,6 +18,7 @@ from evalkit.report.misses import (
 from evalkit.report.scores import task_scores
 from evalkit.report.tiles import Tile, shown_gate, tiles
 from evalkit.report.wording import capital, counted, known, listed, percent, sentences, text_of, when
+from evalkit.stages.cost.decision.table import GATES
 
 
 class Term(NamedTuple):

@@ -4,6 +4,7 @@ from pathlib import PurePath
 
 from markupsafe import Markup
 
+from evalkit.core.units import show_bytes, show_duration, show_number
 from evalkit.report import glossary
 from evalkit.report.choices import prices
 from evalkit.report.evidence import remarks
@@ -24,7 +25,6 @@ from evalkit.report.wording import (
     time_name,
     when,
 )
-from evalkit.units import show_bytes, show_duration, show_number
 
 _HASH_DIGITS = 12
 _EVIDENCE = {

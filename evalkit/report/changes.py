@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from markupsafe import Markup
 
-from evalkit.files import atomic
+from evalkit.core.files import atomic
 from evalkit.report.facts import Facts
 from evalkit.report.markup import NOTHING, Cell, Cells, folded, paragraph, part, table, titled
 from evalkit.report.wording import counted, listed, text_of, when

@@ -6,6 +6,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from evalkit.core.units import show_duration, show_number
 from evalkit.report.answer import monthly, sensitivities
 from evalkit.report.charts.costs import lasting_changes, side_of, volume, where_it_changes
 from evalkit.report.facts import Facts, passes_on_trust, price_of
@@ -27,7 +28,6 @@ from evalkit.report.wording import (
     time_name,
     when,
 )
-from evalkit.units import show_duration, show_number
 
 FIRST_CANDIDATES = 12
 _FIRST_COMMANDS = 3

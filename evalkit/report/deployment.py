@@ -5,7 +5,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.report.facts import Facts, variant_entry
 from evalkit.report.markup import NOTHING, bullets, paragraph, part
 from evalkit.report.wording import counted, known, sentences, when

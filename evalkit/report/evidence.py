@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
-from evalkit.cost.memory import MOST_SLOTS
+from evalkit.core.units import show_bytes, show_duration, show_number
 from evalkit.report.charts.loads import compared_latencies
 from evalkit.report.choices import name_cell
 from evalkit.report.facts import Facts
@@ -29,7 +29,7 @@ from evalkit.report.wording import (
     time_unit,
     when,
 )
-from evalkit.units import show_bytes, show_duration, show_number
+from evalkit.stages.cost.capacity.memory import MOST_SLOTS
 
 _SCENARIOS = {
     "single": "one at a time",

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.cost import Decision
 from evalkit.report.wording import Rounded, known, price, text_of
 from evalkit.run import Note, Run
+from evalkit.stages.cost import Decision
 from evalkit.study import Study
 from evalkit.study.sets import EVALUATE_PREFIX
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from evalkit.core.units import show_duration
 from evalkit.report.facts import Facts
 from evalkit.report.wording import capital, compact, counted, known, listed, rate, sentences, when
-from evalkit.units import show_duration
 
 
 def workload(facts: Facts) -> str:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from evalkit.cost.table import GATES
 from evalkit.report.facts import Facts
 from evalkit.report.wording import listed, sentences, text_of
+from evalkit.stages.cost.decision.table import GATES
 
 _TARGETS = {
     "quality": "the quality gate",

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from evalkit.errors import InputError
-from evalkit.files import atomic
+from evalkit.core.errors import InputError
+from evalkit.core.files import atomic
 from evalkit.report.changes import EVERY_CHANGE
 from evalkit.report.markup import CLOSING, TEMPLATES, Shown, asset, opening
 from evalkit.run import Run

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from evalkit.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest
 from evalkit.report.answer import answer
 from evalkit.report.charts import CHARTS, chart_html
 from evalkit.report.charts.spec import Chart, NoChart

@@ -3,6 +3,7 @@
 from math import inf
 from typing import Any, NamedTuple
 
+from evalkit.core.units import show_bytes, show_duration, show_number
 from evalkit.report.facts import Facts, is_exact, on_trust, price_of
 from evalkit.report.margins import Margin, margins, worst_first
 from evalkit.report.scores import Score, task_scores
@@ -19,7 +20,6 @@ from evalkit.report.wording import (
     text_of,
     when,
 )
-from evalkit.units import show_bytes, show_duration, show_number
 
 
 class Tile(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from evalkit import scheduler
-from evalkit.messages import plain_text
+from evalkit.core import scheduler
+from evalkit.core.messages import plain_text
 from evalkit.models.checkpoint import EncoderSettings
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.engine import Chunk, Engine, EngineSettings

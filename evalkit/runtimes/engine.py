@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from evalkit import scheduler
-from evalkit.messages import without_reasoning
+from evalkit.core import scheduler
+from evalkit.core.messages import without_reasoning
 from evalkit.runtimes.protocols import Prompt, Request, Timing, Trial
 from evalkit.runtimes.tokens import Tokenizer
 

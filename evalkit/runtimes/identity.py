@@ -6,8 +6,8 @@ import platform
 from functools import cache
 from pathlib import Path
 
-from evalkit import host
-from evalkit.files import digest, file_sha256
+from evalkit.core import host
+from evalkit.core.files import digest, file_sha256
 
 _PACKAGES = (
     "inference-evalkit",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.engine import Engine, EngineSettings, Job, Stepper
 from evalkit.runtimes.packing import Candidate, Pack, packs

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit.messages import Message
+from evalkit.core.messages import Message
 
 Floats = NDArray[np.float32]
 Prompt = str | Sequence[Message]  # messages go through the chat template; a string is taken as it is

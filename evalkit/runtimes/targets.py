@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalkit import failures
-from evalkit.errors import InputError
-from evalkit.files import digest
+from evalkit.core.errors import InputError
+from evalkit.core.files import digest
 from evalkit.models.gguf_file import gguf_sha256
-from evalkit.run import Run
+from evalkit.run import Run, failures
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.endpoint import Endpoint, Launched, Spending
 from evalkit.study import Study, Variant

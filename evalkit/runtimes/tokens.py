@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from evalkit.messages import Message, plain_text
+from evalkit.core.messages import Message, plain_text
 from evalkit.runtimes.protocols import Prompt
 
 

@@ -22,8 +22,8 @@ from typing import IO, Any
 
 import psutil
 
-from evalkit import host
-from evalkit.errors import InputError, StageError
+from evalkit.core import host
+from evalkit.core.errors import InputError, StageError
 
 TIMEOUT_VARIABLE = "EVALKIT_WORKER_TIMEOUT_S"
 IDLE_LIMIT_S = 900.0  # silent, and using no CPU

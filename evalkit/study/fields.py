@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from evalkit import units
-from evalkit.errors import suggest
+from evalkit.core import units
+from evalkit.core.errors import suggest
 
 NO_BREAK_CURE = "Replace the no-break spaces, which pasted text brings, with plain ones."
 

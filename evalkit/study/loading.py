@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from evalkit.content import decode, unpack
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
+from evalkit.core.text_files import decode, unpack
 from evalkit.run import Run
 from evalkit.study.fields import NO_BREAK_CURE
 from evalkit.study.settings import Study

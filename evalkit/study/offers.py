@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from evalkit.core.units import MONTH_S, parse_usd_per_month
 from evalkit.study.fields import (
     Bytes,
     BytesPerS,
@@ -22,7 +23,6 @@ from evalkit.study.fields import (
     UsdPerMonth,
     UsdPerMtok,
 )
-from evalkit.units import MONTH_S, parse_usd_per_month
 
 GateName = Annotated[Literal["quality", "memory", "latency", "availability"], Folded]
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from evalkit.errors import suggest
+from evalkit.core.errors import suggest
+from evalkit.core.units import parse_fraction
 from evalkit.study.fields import Count, Folded, Fraction, Location, Name, Settings, beside_study
-from evalkit.units import parse_fraction
 
 Kind = Literal["text", "choice", "generate", "classify", "similarity", "retrieval"]
 

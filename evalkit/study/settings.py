@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, model_validator
 
-from evalkit.errors import suggest
+from evalkit.core.errors import suggest
 from evalkit.study.fields import Folded, Fraction, Location, Name, Settings
 from evalkit.study.nodes import NodeKind
 from evalkit.study.offers import Availability, IncreaseRange, Machine, Offer
@@ -109,6 +109,10 @@ class Study(Settings):
                 )
         if self.workload.prompts and self.workload.prompts not in sets:
             raise ValueError(f"workload.prompts: name a set. {suggest(self.workload.prompts, sets)}")
+
+    @property
+    def folder_name(self) -> str:
+        return "".join(letter if letter.isalnum() or letter in "-_" else "-" for letter in self.name)
 
     def variant(self, name: str) -> Variant:
         return next(variant for variant in self.variants if variant.name == name)

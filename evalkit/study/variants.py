@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
-from evalkit.errors import suggest
+from evalkit.core.errors import suggest
 from evalkit.study.fields import Folded, Location, Name, Seconds, Settings, Usd, beside_study
 
 # Bits per weight, as a first guess at the size of a file that has not been built.

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
+from evalkit.core.units import parse_fraction
 from evalkit.study.fields import Count, Folded, Fraction, Location, Name, Number, Rate, Seconds, Settings
-from evalkit.units import parse_fraction
 
 MAX_RATE_RPS = 1e6
 MAX_TOKENS = 10**8  # in one request

@@ -6,19 +6,19 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from evalkit.check import validate
-from evalkit.cluster import check_address
-from evalkit.cluster import pool as pools
-from evalkit.cluster.agent import Agent, Unfit
-from evalkit.cluster.kinds import Kind, kind_studies, survey
-from evalkit.cluster.parcels import pack, unpacked
-from evalkit.cluster.pool import Job, Lost, Pool
-from evalkit.errors import InputError, StageError
-from evalkit.models.lineup import resolve
-from evalkit.opening import amend, check_folder, settle
-from evalkit.request import make_request
+from evalkit.core.errors import InputError, StageError
+from evalkit.models.defaults import resolve
 from evalkit.run import Run
 from evalkit.study import build_study
+from evalkit.workflows.check import validate
+from evalkit.workflows.cluster import check_address
+from evalkit.workflows.cluster import pool as pools
+from evalkit.workflows.cluster.agent import Agent, Unfit
+from evalkit.workflows.cluster.kinds import Kind, kind_studies, survey
+from evalkit.workflows.cluster.pool import Job, Lost, Pool
+from evalkit.workflows.cluster.transfers import pack, unpacked
+from evalkit.workflows.run_setup import amend, check_folder, settle
+from evalkit.workflows.study_request import make_request
 
 pytest.importorskip("ray")
 

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from evalkit.run import Run
-from evalkit.speed import checkpoints
+from evalkit.stages.speed import checkpoints
 from tests.cluster.loopback import Cluster
 from tests.commands import EVALKIT, until, write_study
 from tests.measured import SMALL

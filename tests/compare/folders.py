@@ -3,13 +3,13 @@
 import numpy as np
 import pandas as pd
 
+from evalkit.core.stats import proportion_interval
 from evalkit.inputs.items import ChoiceItem, ClassifyItem, PairItem, ReferenceSet
-from evalkit.quality.scored import Scored
-from evalkit.quality.stage import apply_gates
-from evalkit.quality.summary import summarize
 from evalkit.run import Run
-from evalkit.speed.figures import repeated, row
-from evalkit.stats import proportion_interval
+from evalkit.stages.quality.scored import Scored
+from evalkit.stages.quality.stage import apply_gates
+from evalkit.stages.quality.summary import summarize
+from evalkit.stages.speed.figures import repeated, row
 from evalkit.study import build_study
 
 # Loss in nats a token, about as on SmolLM2-135M; and how far each moves an answer's scores.

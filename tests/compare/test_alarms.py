@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit.compare import check_against, compare_runs
 from evalkit.study import stored_study
+from evalkit.workflows.compare import check_against, compare_runs
 from tests.compare.folders import TEXT, noisy, steady, write_quality, write_run, write_speed
 
 FOUR = ["f16", "q8_0", "q4_k_m", "q4_0"]

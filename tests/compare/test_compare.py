@@ -6,12 +6,18 @@ import pytest
 from typer.testing import CliRunner
 
 from evalkit.cli import app
-from evalkit.compare import Change, check_against, compare_runs, forget_comparison, stored_comparison
-from evalkit.compare.changes import Difference, judge
-from evalkit.errors import InputError
-from evalkit.quality.summary import NOT_FINITE
+from evalkit.core.errors import InputError
 from evalkit.run import Run
+from evalkit.stages.quality.summary import NOT_FINITE
 from evalkit.study import build_study, stored_study
+from evalkit.workflows.compare import (
+    Change,
+    check_against,
+    compare_runs,
+    forget_comparison,
+    stored_comparison,
+)
+from evalkit.workflows.compare.changes import Difference, judge
 from tests.compare.folders import STUDY, TEXT, steady, write_run, write_speed
 
 QUIZ = {"name": "quiz", "kind": "choice", "path": "/quiz.csv", "limit": 600}

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit.compare import compare_runs
-from evalkit.compare.paired import paired_shift, shared_items
-from evalkit.stats.interval import student_t
+from evalkit.core.stats.interval import student_t
+from evalkit.workflows.compare import compare_runs
+from evalkit.workflows.compare.paired import paired_shift, shared_items
 from tests.compare.folders import steady, write_run
 from tests.steps import figure
 

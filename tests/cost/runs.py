@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 
-from evalkit import scheduler
-from evalkit.cost import what_if
+from evalkit.core import scheduler
 from evalkit.models.shape import Shape
 from evalkit.run import Run
+from evalkit.stages.cost import what_if
 from evalkit.study import build_study
 
 SMALL = Shape("generate", 134_515_008, 30, 576, 9, 3, 64, 1536, 49152, 8192)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from evalkit import cost
+from evalkit.stages import cost
 from tests.cost.runs import decided, study_of, write_log
 
 BOX = {"name": "box", "price": "1/hour", "capacity": "10/s"}

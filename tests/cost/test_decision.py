@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit import cost
 from evalkit.run import TABLES
+from evalkit.stages import cost
 from tests.cost.runs import ALL, decided, study_of
 
 TRUSTED = {"assume": ["quality", "latency"]}

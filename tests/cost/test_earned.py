@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit import cost
-from evalkit.quality.gates import verdicts_of
-from evalkit.quality.measures import NOT_FINITE
 from evalkit.run import Run
+from evalkit.stages import cost
+from evalkit.stages.quality.gates import verdicts_of
+from evalkit.stages.quality.measures import NOT_FINITE
 from evalkit.study import build_study
 from tests.cost.runs import ALL, SERVED, SMALL, decided, study_of, write_endpoint, write_log, write_run
 

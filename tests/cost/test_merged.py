@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit import cost
+from evalkit.stages import cost
 from tests.cost.runs import ALL, SERVED, decided, study_of, write_endpoint, write_run
 
 BIG = {"name": "big", "price": "50/month"}

@@ -13,13 +13,13 @@ import pytest
 from pytest import approx
 
 from benchmarks.gpu_projection import calibrate, projection_errors, published_rows
-from evalkit import cost
-from evalkit.cost import gpus
-from evalkit.cost.listings import resolve_offers
-from evalkit.cost.projection import gpu_of
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.prices import CATALOG, read_price_list
 from evalkit.models.shape import Shape
+from evalkit.stages import cost
+from evalkit.stages.cost.capacity import gpus
+from evalkit.stages.cost.capacity.projection import gpu_of
+from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.study import build_study, load_study
 from tests.cost.runs import ALL, SMALL, decided, study_of
 
@@ -283,7 +283,7 @@ def test_a_first_look_at_requests_that_nothing_can_serve_is_empty():
 
 def test_a_first_look_that_projects_no_speed_does_not_import_numba():
     script = (
-        "import sys; from tests.cost.runs import SMALL, study_of; from evalkit.cost import first_look;"
+        "import sys; from tests.cost.runs import SMALL, study_of; from evalkit.stages.cost import first_look;"
         "first_look(study_of(['q8_0'], offers=['gpt-4o-mini']), {'q8_0': SMALL}); print('numba' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"

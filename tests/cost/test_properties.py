@@ -6,11 +6,18 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit import scheduler
-from evalkit.cost.engines import PREFILL_TERMS, Context, StepEngine, Stream, SweepEngine, latencies_ms
-from evalkit.cost.traffic import build_traffic
+from evalkit.core import scheduler
 from evalkit.inputs.demand import resolve_demand
 from evalkit.inputs.logs import RequestLog
+from evalkit.stages.cost.capacity.engines import (
+    PREFILL_TERMS,
+    Context,
+    StepEngine,
+    Stream,
+    SweepEngine,
+    latencies_ms,
+)
+from evalkit.stages.cost.capacity.traffic import build_traffic
 from tests.cost.runs import decided, study_of
 
 

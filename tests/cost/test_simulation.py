@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit import scheduler
-from evalkit.cost import predicted_against_measured, read_builds
-from evalkit.cost.engines import Context, StepEngine, Stream, SweepEngine, latencies_ms
-from evalkit.cost.fitting import one_stream
+from evalkit.core import scheduler
+from evalkit.stages.cost import predicted_against_measured, read_builds
+from evalkit.stages.cost.capacity.engines import Context, StepEngine, Stream, SweepEngine, latencies_ms
+from evalkit.stages.cost.capacity.fitting import one_stream
 from tests.cost.runs import ENCODER, serve, step_cost_s, study_of, write_run
 
 COUNT = 200_000

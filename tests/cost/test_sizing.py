@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from evalkit import cost
-from evalkit.cost import sizing
 from evalkit.inputs.demand import stored_demand
 from evalkit.inputs.logs import read_log
+from evalkit.stages import cost
+from evalkit.stages.cost.capacity import sizing
 from tests.cost.runs import ENCODER, SMALL, decided, serve, step_cost_s, study_of, write_log, write_run
 
 ONE = ["q8_0"]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.logs import read_log
 from evalkit.inputs.traffic import summarize, without_strays
 

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 TEXT = b"Words from the Hub.\n"
 SCRIPT = """
 import json, sys
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.sets import read_corpus
 
 def outcome(name):

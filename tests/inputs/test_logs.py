@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.logs import read_log, read_workload_log, summarize
 from evalkit.study.workload import Workload
 

@@ -3,11 +3,11 @@ import json
 
 import pytest
 
-from evalkit import cost
-from evalkit.cost.listings import resolve_offers
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.prices import read_price_list
 from evalkit.run import Run
+from evalkit.stages import cost
+from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.study import build_study
 
 LISTED = {

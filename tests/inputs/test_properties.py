@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.logs import read_log, summarize
 from evalkit.inputs.table import parse_table
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.inputs.sets import load_set, read_corpus, scoring_order
 from evalkit.study import SetSpec
 

@@ -9,8 +9,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from evalkit import content
-from evalkit.errors import InputError
+from evalkit.core import text_files
+from evalkit.core.errors import InputError
 from evalkit.inputs.table import read_table
 
 EXPECTED = ("text", "unit_price")
@@ -179,7 +179,7 @@ def test_a_workbook_bomb_is_refused_unopened(save):
 
 @pytest.mark.parametrize("way", ["csv", "json lines", "parquet", "xlsx"])
 def test_the_row_limit_holds_for_every_format(save, monkeypatch, way):
-    monkeypatch.setattr(content, "MAX_ROWS", 5)
+    monkeypatch.setattr(text_files, "MAX_ROWS", 5)
     with pytest.raises(InputError, match="more than 5 rows"):
         read_table(save(SAVED_AS[way]))
 

@@ -8,9 +8,9 @@ import evalkit
 from evalkit.inputs.demand import resolve_demand
 from evalkit.models.checkpoint import EncoderSettings
 from evalkit.runtimes.build import Build
-from evalkit.speed import rounds, telemetry
-from evalkit.speed.course import Course, Result
-from evalkit.speed.planning import plan_for
+from evalkit.stages.speed import rounds, telemetry
+from evalkit.stages.speed.measurement import Course, Result
+from evalkit.stages.speed.planning import plan_for
 from evalkit.study import build_study
 
 

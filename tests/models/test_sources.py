@@ -8,14 +8,14 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from evalkit.check import validate
-from evalkit.check.plan import describe as plan_of
-from evalkit.errors import InputError, StageError
+from evalkit.core.errors import InputError, StageError
 from evalkit.models import converter
-from evalkit.models.lineup import resolve
+from evalkit.models.defaults import resolve
 from evalkit.models.source import describe
 from evalkit.runtimes import worker
 from evalkit.study import build_study
+from evalkit.workflows.check import validate
+from evalkit.workflows.check.plan import describe as plan_of
 from tests import ggufs
 from tests.hub import Hub
 from tests.steps import DOCS, figure, notes, take

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import evalkit
-from evalkit.errors import InputError
-from evalkit.files import file_sha256
+from evalkit.core.errors import InputError
+from evalkit.core.files import file_sha256
 from evalkit.runtimes import worker
 from evalkit.study import build_study
 

@@ -1,12 +1,12 @@
 import gguf
 import pytest
 
-from evalkit import host
-from evalkit.errors import StageError
-from evalkit.models import lineup
-from evalkit.prepare import conversion, stage
-from evalkit.prepare.probe import probe
+from evalkit.core import host
+from evalkit.core.errors import StageError
+from evalkit.models import defaults
 from evalkit.runtimes.build import Build
+from evalkit.stages.prepare import conversion, stage
+from evalkit.stages.prepare.probe import probe
 from evalkit.study import build_study
 from evalkit.study.variants import GGUF_BITS
 from tests.steps import DOCS, figure, notes, take
@@ -111,11 +111,11 @@ def test_an_interrupted_quantization_leaves_no_file_to_be_reused(
 def test_the_default_reference_is_the_most_precise_form_that_fits(
     tiny_model, tiny_gguf, tmp_path, monkeypatch
 ):
-    source = lineup.describe(str(tiny_model))
-    room = lineup.scoring_bytes(source, "q8_0") + 1
-    monkeypatch.setattr(host, "memory_bytes", lambda: room / lineup.USABLE_MEMORY)
+    source = defaults.describe(str(tiny_model))
+    room = defaults.scoring_bytes(source, "q8_0") + 1
+    monkeypatch.setattr(host, "memory_bytes", lambda: room / defaults.USABLE_MEMORY)
     study = {"model": str(tiny_model), "variants": ["fp32", "q4_0"], "sets": [DOCS]}
-    assert lineup.resolve(build_study(study)).study.reference == "q8_0"
+    assert defaults.resolve(build_study(study)).study.reference == "q8_0"
     run = take(tmp_path, "quantize", **study)
     assert figure(run.table("variants"), "status", variant="fp32") == "skipped"
     assert "Its own loss is unknown" in notes(run) and "The logits were not checked" in notes(run)

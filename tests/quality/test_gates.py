@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit.quality.gates import judge, size_warning
-from evalkit.quality.measures import Mean
+from evalkit.core.stats import bounded_mean
 from evalkit.run import Run
-from evalkit.stats import bounded_mean
+from evalkit.stages.quality.gates import judge, size_warning
+from evalkit.stages.quality.measures import Mean
 from evalkit.study import Gate
 
 VARIANTS = pd.DataFrame({"variant": ["ref", "q"], "machine": "box", "status": "ok", "error": np.nan})

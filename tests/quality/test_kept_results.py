@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import save_file
 from scipy.special import log_softmax
 
-from evalkit.quality import tasks
-from evalkit.quality.states import ReferenceStates
-from evalkit.quality.store import Store
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.protocols import Logits
+from evalkit.stages.quality import tasks
+from evalkit.stages.quality.states import ReferenceStates
+from evalkit.stages.quality.store import Store
 
 
 def damaged(content, step):

@@ -8,10 +8,10 @@ import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
-from evalkit.errors import InputError, StageError
-from evalkit.quality import matching
-from evalkit.quality.evaluate_modules import evaluate
-from evalkit.quality.metrics import check_metrics, grade
+from evalkit.core.errors import InputError, StageError
+from evalkit.stages.quality import matching
+from evalkit.stages.quality.evaluate_modules import evaluate
+from evalkit.stages.quality.metrics import check_metrics, grade
 
 OUTPUTS = ["The cat sat on the mat, purring.", "Rain is due on Friday at 5 o'clock", "no idea"]
 REFERENCES = ["A cat sat on the mat and purred.", "Rain is due on Monday at 5 o'clock.", "It is in Lima."]
@@ -127,7 +127,7 @@ def test_json_is_valid_only_by_the_standard():
 
 def test_grading_loads_no_torch_and_prints_nothing():
     program = (
-        "import sys; from evalkit.quality.metrics import grade;"
+        "import sys; from evalkit.stages.quality.metrics import grade;"
         "grade('f1', ['a'], [['a']], [0]); sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

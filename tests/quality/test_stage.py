@@ -8,9 +8,9 @@ import pytest
 from scipy.special import log_softmax
 
 import evalkit
-from evalkit.quality.divergence import measure
-from evalkit.quality.states import ReferenceStates
 from evalkit.runtimes.build import Build, load
+from evalkit.stages.quality.divergence import measure
+from evalkit.stages.quality.states import ReferenceStates
 from evalkit.study import build_study
 from tests import tiny
 from tests.mock_server import MockServer

@@ -4,7 +4,7 @@ import pytest
 from scipy.stats import spearmanr
 from sklearn.metrics import f1_score, ndcg_score
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.inputs.items import (
     ChoiceItem,
     ClassifyItem,
@@ -14,10 +14,10 @@ from evalkit.inputs.items import (
     ReferenceSet,
     TextItem,
 )
-from evalkit.quality import embeddings
-from evalkit.quality.scored import Scored
-from evalkit.quality.summary import ITEM_COLUMNS, summarize
 from evalkit.run import Run
+from evalkit.stages.quality import embeddings
+from evalkit.stages.quality.scored import Scored
+from evalkit.stages.quality.summary import ITEM_COLUMNS, summarize
 from evalkit.study import SetSpec
 
 

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 from evalkit.inputs.items import ChoiceItem, ClassifyItem, GenerateItem, PairItem, QueryItem, ReferenceSet
-from evalkit.quality.gates import verdicts_of
-from evalkit.quality.measures import NOT_FINITE
-from evalkit.quality.scored import Scored
-from evalkit.quality.stage import apply_gates
-from evalkit.quality.summary import summarize
 from evalkit.run import Run
+from evalkit.stages.quality.gates import verdicts_of
+from evalkit.stages.quality.measures import NOT_FINITE
+from evalkit.stages.quality.scored import Scored
+from evalkit.stages.quality.stage import apply_gates
+from evalkit.stages.quality.summary import summarize
 from evalkit.study import SetSpec, build_study, stored_study
 
 NUMBERS = [str(number) for number in range(200)]

@@ -2,9 +2,9 @@
 
 from bs4 import BeautifulSoup
 
-from evalkit.cost import run_stage
-from evalkit.quality.gates import verdicts_of
 from evalkit.report import Report
+from evalkit.stages.cost import run_stage
+from evalkit.stages.quality.gates import verdicts_of
 from evalkit.study import stored_study
 
 

@@ -5,10 +5,10 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-from evalkit.cost import run_stage
-from evalkit.quality.gates import verdicts_of
+from evalkit.core.stats import quantile_interval
 from evalkit.run import Note, Run
-from evalkit.stats import quantile_interval
+from evalkit.stages.cost import run_stage
+from evalkit.stages.quality.gates import verdicts_of
 from evalkit.study import build_study
 from tests.cost.runs import ENCODER, SMALL, timed
 

@@ -7,8 +7,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
-from evalkit.cost import what_if
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.report import Results
 from evalkit.report.charts import CHARTS
 from evalkit.report.charts.drawing import NARROW, WIDE, draw
@@ -16,6 +15,7 @@ from evalkit.report.charts.lettering import shortened, width
 from evalkit.report.charts.overview import pareto_front
 from evalkit.report.facts import Facts
 from evalkit.report.palette import colour, marker
+from evalkit.stages.cost import what_if
 from evalkit.study import stored_study
 from tests.report.runs import HOSTILE
 

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.report import Report, server_command
 
 COMMON = (

@@ -12,9 +12,9 @@ import pytest
 from bs4 import BeautifulSoup
 from playwright.sync_api import expect
 
-from evalkit.errors import InputError
-from evalkit.explore import Explorer, newest_run
+from evalkit.core.errors import InputError
 from evalkit.study import stored_study
+from evalkit.workflows.explore import Explorer, newest_run
 from tests.commands import until
 from tests.report.runs import PROMPT
 

@@ -8,7 +8,7 @@ import pytest
 from bs4 import BeautifulSoup
 from nbformat import v4
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.report import Report, export
 from evalkit.report.markup import KERNEL_MARK
 from evalkit.report.running import executing_notebook

@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from evalkit.cost import what_if
 from evalkit.report import Report, Results
 from evalkit.report.answer import answer
 from evalkit.report.charts import CHARTS
@@ -16,6 +15,7 @@ from evalkit.report.evidence import timed_latencies
 from evalkit.report.facts import Facts
 from evalkit.report.markup import part
 from evalkit.run import Note
+from evalkit.stages.cost import what_if
 from evalkit.study import stored_study
 from tests.report.pages import redecided, shown, words
 from tests.report.runs import CASES, HOSTILE, PROMPT, USUAL, write_run

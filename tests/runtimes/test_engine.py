@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from evalkit import scheduler
+from evalkit.core import scheduler
 from evalkit.runtimes.engine import Engine, EngineSettings, Job
 from evalkit.runtimes.protocols import Request
 

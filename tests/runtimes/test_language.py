@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes.build import Build, load, load_tokenizer
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.llamacpp import native

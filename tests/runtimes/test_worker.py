@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes import worker
 
 

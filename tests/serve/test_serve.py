@@ -13,15 +13,15 @@ import numpy as np
 import psutil
 import pytest
 
-from evalkit import serve as serving
-from evalkit.errors import InputError, StageError
-from evalkit.files import file_sha256
+from evalkit.core.errors import InputError, StageError
+from evalkit.core.files import file_sha256
 from evalkit.models.gguf_file import read_header
-from evalkit.quality.tasks import Batch
 from evalkit.runtimes import worker
 from evalkit.runtimes.build import Build
-from evalkit.serve import choice
-from evalkit.serve.replica import QUEUE_PER_SLOT
+from evalkit.stages.quality.tasks import Batch
+from evalkit.workflows import serve as serving
+from evalkit.workflows.serve import choice
+from evalkit.workflows.serve.replica import QUEUE_PER_SLOT
 from tests.commands import EVALKIT, has_ended, until
 from tests.measured import copy_of_run, measure
 
@@ -103,7 +103,7 @@ def server(tiny_model, tmp_path_factory):
 def scored_answers(run, variant, prompts, max_tokens):
     build = Build.restore(run.manifest["variants"][variant]["build"])
     batches = [Batch("answers", {"max_tokens": max_tokens, "stop": []}, [prompt]) for prompt in prompts]
-    *rows, _ = worker.stream("evalkit.quality.tasks:score", threads=1, target=build, batches=batches)
+    *rows, _ = worker.stream("evalkit.stages.quality.tasks:score", threads=1, target=build, batches=batches)
     return [row for (row,) in rows]
 
 

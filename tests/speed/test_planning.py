@@ -5,7 +5,7 @@ import pytest
 from evalkit.inputs.demand import resolve_demand
 from evalkit.inputs.logs import RequestLog
 from evalkit.runtimes.build import Build
-from evalkit.speed.planning import plan_for
+from evalkit.stages.speed.planning import plan_for
 from evalkit.study import build_study
 
 BUILD = Build("llama.cpp", "", "q8_0", "generate", 8192)

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit.cost import what_if
 from evalkit.runtimes.engine import Engine, EngineSettings
 from evalkit.runtimes.protocols import Request, Timing, Trial
-from evalkit.speed import figures, remarks, rounds, servers, sweeps, telemetry
-from evalkit.speed.course import Course, Ending, Measurement, Result
-from evalkit.speed.load_profile import LoadProfile
-from evalkit.speed.prompts import Prompts
+from evalkit.stages.cost import what_if
+from evalkit.stages.speed import caveats, figures, rounds, servers, sweeps, telemetry
+from evalkit.stages.speed.load_profile import LoadProfile
+from evalkit.stages.speed.measurement import Course, Ending, Measurement, Result
+from evalkit.stages.speed.prompts import Prompts
 from evalkit.study import stored_study
 from tests.mock_server import MockServer
 from tests.runtimes.test_engine import Sleeper
@@ -68,7 +68,7 @@ def test_the_memory_estimate_is_near_the_peak_and_energy_says_where_it_is_from(r
 
 
 def test_a_variant_that_will_not_fit_is_skipped_with_the_numbers(tiny_gguf, tmp_path, monkeypatch):
-    monkeypatch.setattr("evalkit.speed.stage.room_bytes", lambda _: 10**6)
+    monkeypatch.setattr("evalkit.stages.speed.stage.room_bytes", lambda _: 10**6)
     variants = take(tmp_path, "speed", model=str(tiny_gguf), variants=["f16"], sets=[DOCS]).table("variants")
     assert (
         variants["status"][0] == "skipped"
@@ -265,7 +265,7 @@ def test_a_round_that_the_budget_cut_off_does_not_lower_the_rate_at_full_load():
 
     assert np.isnan(figure(pd.DataFrame(figures.trial_rows([nothing], {}, None)), metric="requests_per_s"))
     results = [whole._replace(scenario="single"), nothing]
-    (note,) = remarks.on_variant("q", "endpoint", results, [Ending(Course(0), {}, {})])
+    (note,) = caveats.on_variant("q", "endpoint", results, [Ending(Course(0), {}, {})])
     assert note.warning and "Raise speed.budget" in note.text
 
 
@@ -288,9 +288,9 @@ def test_a_load_test_with_no_answer_counts_only_if_it_had_time_for_one(duration_
 
 
 def test_steal_crowding_and_a_build_that_wastes_the_cpu_are_warned_of(monkeypatch):
-    monkeypatch.setattr(remarks.host, "cpu", lambda: {"instruction_sets": ["avx2", "fma"]})
+    monkeypatch.setattr(caveats.host, "cpu", lambda: {"instruction_sets": ["avx2", "fma"]})
     result = open_loop(9, 0)._replace(scenario="single", usage=telemetry.Usage(np.nan, 0.2, 0.4))
-    found = remarks.on_variant(
+    found = caveats.on_variant(
         "q",
         "llama.cpp",
         [result],
@@ -305,8 +305,8 @@ def test_the_time_lost_to_others_is_recorded_for_each_variant(run):
     lost = run.records("engines")[["steal", "crowding"]]
     assert len(lost) == 2 and ((lost >= 0) & (lost < 1)).all(axis=None)
     results = [open_loop(9, 0)._replace(usage=telemetry.Usage(np.nan, 0.2, share)) for share in (0.1, 0.5)]
-    assert remarks.time_lost(results, "llama.cpp") == pytest.approx((0.2, 0.3))
-    assert np.isnan(remarks.time_lost(results, "endpoint")[1])
+    assert caveats.time_lost(results, "llama.cpp") == pytest.approx((0.2, 0.3))
+    assert np.isnan(caveats.time_lost(results, "endpoint")[1])
 
 
 @pytest.mark.parametrize(("round_robin", "spread"), [(True, 0.5), (False, 1)])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.interval_coverage import CASES, SIZES, TOKENS, queue_case, simulate, truth_of
-from evalkit.quality.windows import Perplexity
-from evalkit.stats import proportion_interval, repeat_interval
+from evalkit.core.stats import proportion_interval, repeat_interval
+from evalkit.stages.quality.windows import Perplexity
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

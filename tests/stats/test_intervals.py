@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from evalkit.stats import (
+from evalkit.core.stats import (
     Interval,
     Jackknife,
     bounded_mean,

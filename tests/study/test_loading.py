@@ -3,8 +3,8 @@ import gzip
 import pytest
 import yaml
 
-from evalkit.errors import InputError
-from evalkit.files import bundled
+from evalkit.core.errors import InputError
+from evalkit.core.files import bundled
 from evalkit.study import build_study, load_study
 
 CLEAN = (

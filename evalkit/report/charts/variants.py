@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from evalkit.core.units import show_bytes, show_duration, show_number
 from evalkit.report.charts.spec import Axis, Chart, Limit, NoChart, Row, Rows
 from evalkit.report.facts import Facts
 from evalkit.report.margins import Margin, margins
@@ -21,7 +22,6 @@ from evalkit.report.wording import (
     time_unit,
     when,
 )
-from evalkit.units import show_bytes, show_duration, show_number
 
 
 def _need_timings(facts: Facts, rows: pd.DataFrame, what: str) -> pd.DataFrame:

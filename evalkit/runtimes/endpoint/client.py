@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from evalkit.messages import plain_text, without_reasoning
+from evalkit.core.messages import plain_text, without_reasoning
 from evalkit.runtimes.endpoint import logprobs
 from evalkit.runtimes.endpoint.connection import Call, Connection
 from evalkit.runtimes.endpoint.dialect import Dialect, embedding_call, find_dialect

@@ -19,7 +19,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes.endpoint.keys import read_key, redact
 from evalkit.runtimes.endpoint.replies import Failure, Json, Reply, failure_of, read_stream, read_whole
 from evalkit.runtimes.endpoint.spending import Spending

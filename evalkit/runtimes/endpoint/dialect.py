@@ -3,7 +3,7 @@
 import uuid
 from dataclasses import dataclass, replace
 
-from evalkit.messages import plain_text
+from evalkit.core.messages import plain_text
 from evalkit.runtimes.endpoint.connection import Call, Connection
 from evalkit.runtimes.endpoint.replies import Failure, Json
 from evalkit.runtimes.protocols import Prompt

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes.endpoint.client import Endpoint
 from evalkit.runtimes.endpoint.launch import Launched
 from evalkit.runtimes.protocols import Request, Trial

@@ -4,7 +4,7 @@ import os
 
 from pydantic import SecretStr
 
-from evalkit.errors import InputError
+from evalkit.core.errors import InputError
 from evalkit.study import Variant
 
 

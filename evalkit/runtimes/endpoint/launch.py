@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from evalkit.errors import InputError, StageError
+from evalkit.core.errors import InputError, StageError
 from evalkit.runtimes.endpoint.keys import read_key, redact
 from evalkit.study import Variant
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from evalkit.messages import without_reasoning
+from evalkit.core.messages import without_reasoning
 from evalkit.runtimes.endpoint.connection import Call, Connection
 from evalkit.runtimes.endpoint.replies import Failure, Reply
 from evalkit.runtimes.protocols import SILENT_TOKENS, Request, Timing, Trial

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes.endpoint.connection import Connection
 from evalkit.runtimes.endpoint.dialect import echo_call
 from evalkit.runtimes.endpoint.replies import Failure, Reply

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from evalkit.errors import StageError
-from evalkit.files import write_json
+from evalkit.core.errors import StageError
+from evalkit.core.files import write_json
 
 
 @dataclass(frozen=True)

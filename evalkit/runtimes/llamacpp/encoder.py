@@ -6,8 +6,8 @@ from typing import Any
 import llama_cpp as lib
 import numpy as np
 
-from evalkit import scheduler
-from evalkit.errors import StageError
+from evalkit.core import scheduler
+from evalkit.core.errors import StageError
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.encoder import Encoder
 from evalkit.runtimes.llamacpp.native import Context, Model

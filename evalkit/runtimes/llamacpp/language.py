@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from evalkit import scheduler
+from evalkit.core import scheduler
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.engine import Chunk, EngineSettings
 from evalkit.runtimes.language import LanguageModel

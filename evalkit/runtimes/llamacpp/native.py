@@ -12,7 +12,7 @@ import llama_cpp as lib
 import numpy as np
 from llama_cpp._ggml import libggml
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.protocols import Floats
 

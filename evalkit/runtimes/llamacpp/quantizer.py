@@ -9,8 +9,8 @@ import llama_cpp as lib
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit import host
-from evalkit.errors import StageError
+from evalkit.core import host
+from evalkit.core.errors import StageError
 from evalkit.models.importance import mean_squares, read_importance, write_importance
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.llamacpp.encoder import LlamaEncoder

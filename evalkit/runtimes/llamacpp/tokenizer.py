@@ -8,7 +8,7 @@ from typing import Any
 import llama_cpp as lib
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-from evalkit.messages import Message
+from evalkit.core.messages import Message
 
 
 class LlamaTokenizer:

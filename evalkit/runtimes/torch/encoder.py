@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from evalkit import scheduler
+from evalkit.core import scheduler
 from evalkit.models.checkpoint import read_json
 from evalkit.runtimes.build import Build
 from evalkit.runtimes.encoder import Encoder

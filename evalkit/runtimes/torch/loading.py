@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes.build import Build
 
 _CLASSES = {

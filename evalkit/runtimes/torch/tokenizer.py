@@ -5,7 +5,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from evalkit.messages import Message
+from evalkit.core.messages import Message
 from evalkit.models.checkpoint import read_json, text_config
 
 

@@ -2,7 +2,7 @@ import traceback
 
 import pytest
 
-from evalkit.errors import InputError, StageError
+from evalkit.core.errors import InputError, StageError
 from evalkit.runtimes.endpoint.keys import read_key
 from evalkit.study import Variant
 from tests.mock_server import MockServer

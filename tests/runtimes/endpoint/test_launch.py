@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from evalkit.errors import InputError, StageError
+from evalkit.core.errors import InputError, StageError
 from evalkit.run import Run
 from evalkit.runtimes.endpoint import Endpoint, Launched, failover_drill
 from evalkit.runtimes.targets import target_of, twin_of

@@ -5,7 +5,7 @@ from email.utils import formatdate
 import numpy as np
 import pytest
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes.endpoint import connection
 from evalkit.runtimes.protocols import Answer, ChoiceScorer, Embedder, Generator, Question, TextScorer
 from tests.mock_server import logprob, vector

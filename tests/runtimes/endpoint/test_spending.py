@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from evalkit.errors import StageError
+from evalkit.core.errors import StageError
 from evalkit.runtimes.endpoint import Spending
 
 

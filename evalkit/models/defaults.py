@@ -1,0 +1,219 @@
+"""Filling in what a study leaves open, which takes a look at its models and at this machine."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from evalkit.core import host
+from evalkit.core.errors import InputError
+from evalkit.models.memory import estimate_memory
+from evalkit.models.source import Source, describe, gguf_choices
+from evalkit.study import SetSpec, Study, Task, Variant, build_study
+from evalkit.study.sets import DEFAULT_SET
+from evalkit.study.variants import GGUF_BITS, TORCH_BITS, precision_in_name
+
+DEFAULT_VARIANTS = ("q8_0", "q4_k_m")
+DEFAULT_RATE = "0.1/s"
+REFERENCES = ("fp32", "f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m")  # most precise first
+USABLE_MEMORY = 0.9
+_TEXT_METRIC = {"generate": "perplexity", "embed": "cosine_to_reference", "classify": "top1_agreement"}
+
+
+@dataclass(frozen=True)
+class Lineup:
+    study: Study  # with reference, variants, sets, gates and workload all given
+    sources: dict[str, Source]  # by variant; endpoints have none
+    defaults: list[str]  # in words, for the report
+
+    def task(self, variant: Variant) -> Task:
+        return (
+            self.sources[variant.name].shape.task
+            if variant.name in self.sources
+            else variant.task or "generate"
+        )
+
+
+def room_bytes(device: str | None) -> float:
+    """The memory that one variant may take."""
+    total = host.gpu()["gpu_memory_bytes"] if device == "cuda" else None
+    return USABLE_MEMORY * (total or host.memory_bytes())
+
+
+def scoring_bytes(source: Source, precision: str | None) -> int:
+    """The memory to score it. Serving, with its slots, takes more and is checked apart."""
+    header = source.header
+    return estimate_memory(
+        source.shape,
+        runtime="transformers" if precision in TORCH_BITS and not header else "llama.cpp",
+        precision=precision or "",
+        context=1024,
+        slots=1,
+        weights_bytes=header.weights_bytes if header and precision in (None, header.precision) else None,
+    ).total_bytes
+
+
+def fits(source: Source, precision: str | None, device: str | None) -> bool:
+    return scoring_bytes(source, precision) <= room_bytes(device)
+
+
+def main_metric(spec: SetSpec, task: Task, labelled: bool) -> str:
+    if spec.kind == "text":
+        return _TEXT_METRIC[task]
+    if spec.kind == "generate":
+        return spec.metrics[0]
+    if spec.kind in ("choice", "classify"):
+        return "accuracy" if labelled else "top1_agreement"
+    return (
+        {"similarity": "spearman", "retrieval": "ndcg_at_10"}[spec.kind]
+        if labelled
+        else "cosine_to_reference"
+    )
+
+
+def _ready_made(variant: Variant, model: str, files: list[str]) -> str:
+    named = [file for file in files if precision_in_name(file) == variant.precision]
+    if not named or variant.runtime != "llama.cpp":
+        raise InputError(f"variants: {model} has no file for '{variant.name}'. It has: {', '.join(files)}.")
+    if len(named) > 1:
+        raise InputError(
+            f"variants: {model} has several {variant.precision} files: {', '.join(named)}. "
+            f"Give the one that you mean as a 'model', such as {model}/{named[0]}."
+        )
+    return named[0]
+
+
+class _Resolver:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.defaults: list[str] = []
+        self.choices = cache(gguf_choices)
+        self.describe = cache(lambda model: describe(model, study.trust_remote_code))
+
+    def placed(self, variant: Variant) -> Variant:
+        """The variant with its own model and device. In a repository of ready-made files, its file."""
+        if variant.endpoint:
+            return variant
+        entry = {"model": self.study.model, "device": self.study.device, **variant.dump()}
+        if files := self.choices(entry["model"]):
+            entry["model"] += f"/{_ready_made(variant, entry['model'], files)}"
+        header = self.describe(entry["model"]).header
+        if header and variant.runtime == "transformers":
+            raise InputError(
+                f"variants: '{variant.name}' runs on transformers, which needs the original checkpoint and not "
+                f"{entry['model']}. Choose a GGUF type, such as f16 or q8_0."
+            )
+        if header and variant.precision == header.precision and (variant.imatrix or variant.calibration):
+            raise InputError(
+                f"variants: {entry['model']} is {header.precision} already, so nothing would be quantized with the "
+                f"importance matrix of '{variant.name}'. Give it a more precise file as its 'model'."
+            )
+        if header and GGUF_BITS.get(variant.precision or "", 0) > GGUF_BITS.get(header.precision, 32):
+            raise InputError(
+                f"variants: '{variant.name}' is more precise than {entry['model']}, which is {header.precision}. "
+                "Lost precision does not come back: give a more precise file or the original checkpoint."
+            )
+        return Variant.model_validate(entry)
+
+    def default_reference(self, variants: list[Variant]) -> Variant:
+        local = [variant for variant in variants if not variant.endpoint]
+        model = self.study.model or (local[0].model if local else None)
+        if model is None:
+            return variants[0]
+        if files := self.choices(model):
+            kinds = sorted(filter(None, map(precision_in_name, files)), key=lambda kind: -GGUF_BITS[kind])
+            candidates = [{"precision": kind} for kind in kinds] or [{"model": f"{model}/{files[0]}"}]
+        elif header := self.describe(model).header:
+            known = header.precision in GGUF_BITS
+            candidates = [{"precision": header.precision} if known else {}]
+        else:
+            candidates = [{"precision": precision} for precision in REFERENCES]
+        for entry in candidates:
+            reference = self.placed(Variant.model_validate({"model": model, **entry}))
+            if fits(self.describe(reference.model), reference.precision, reference.device):
+                break
+        if entry != candidates[0]:
+            self.defaults.append(f"{candidates[0]['precision']} does not fit in this machine's memory.")
+        for variant in variants:
+            same = reference.model_copy(update={"name": variant.name, "precision": variant.precision})
+            as_it_is = variant.precision is None and self.describe(reference.model).header is not None
+            if variant.dump() == same.dump() and (as_it_is or variant.precision == reference.precision):
+                return variant
+        taken = any(variant.name == reference.name for variant in variants)
+        return reference.model_copy(update={"name": f"{reference.name}-reference"}) if taken else reference
+
+    def default_variants(self, reference: Variant) -> list[Variant]:
+        assert self.study.model is not None
+        files = self.choices(self.study.model)
+        header = self.describe(reference.model).header
+        if header and GGUF_BITS.get(header.precision, 0) < 16 and not files:
+            return []  # quantizing twice loses more than anyone would in practice
+        ready = set(map(precision_in_name, files))
+        kinds = [
+            kind for kind in DEFAULT_VARIANTS if kind != reference.precision and (not files or kind in ready)
+        ]
+        return [self.placed(Variant.model_validate(kind)) for kind in kinds]
+
+    def variants(self) -> tuple[list[Variant], str]:
+        """The reference comes first, since the others are scored against it."""
+        variants = [self.placed(variant) for variant in self.study.variants]
+        if self.study.reference:
+            reference = next(variant for variant in variants if variant.name == self.study.reference)
+        else:
+            reference = self.default_reference(variants)
+            self.defaults.append(f"reference: {reference.name}")
+        if not variants:
+            variants = self.default_variants(reference)
+            self.defaults.append(f"variants: {', '.join(variant.name for variant in [reference, *variants])}")
+        return [reference, *(variant for variant in variants if variant is not reference)], reference.name
+
+
+def resolve(study: Study) -> Lineup:
+    """Everything but the default gates, which depend on what the sets hold."""
+    resolver, content = _Resolver(study), study.dump()
+    defaults, sources = resolver.defaults, {}
+    if study.model or study.variants:
+        variants, content["reference"] = resolver.variants()
+        sources = {
+            variant.name: resolver.describe(variant.model) for variant in variants if not variant.endpoint
+        }
+        tasks = {source.shape.task for source in sources.values()} | {v.task for v in variants if v.task}
+        if len(tasks) > 1:
+            raise InputError(
+                f"variants: they do different jobs ({', '.join(sorted(tasks))}). Study each apart."
+            )
+        embeds = "embed" in tasks or any(spec.kind in ("similarity", "retrieval") for spec in study.sets)
+        task = "embed" if embeds else next(iter(tasks), "generate")
+        served = {"task": "embed" if embeds else "generate"}
+        content["variants"] = [variant.dump() | (served if variant.endpoint else {}) for variant in variants]
+        if not study.sets:
+            content["sets"] = [
+                _default_set(task, min((s.shape.context for s in sources.values()), default=512))
+            ]
+            defaults.append("sets: English text from Python's documentation, which may be unlike yours")
+        if task != "generate":
+            content["workload"] = {**content.get("workload", {}), "output_tokens": 0}
+    workload = study.workload
+    if not (workload.rate_rps or workload.log or workload.bulk):
+        content["workload"] = {**content.get("workload", {}), "rate": DEFAULT_RATE}
+        defaults.append(f"workload.rate: {DEFAULT_RATE}")
+    defaults += _plain_defaults(study, content)
+    return Lineup(build_study(content), sources, defaults)
+
+
+def _default_set(task: str, context: int) -> dict[str, Any]:
+    text: dict[str, Any] = dict(DEFAULT_SET)
+    return text | ({"limit": 16, "window": min(context, 512)} if task == "generate" else {"limit": 400})
+
+
+def _plain_defaults(study: Study, content: dict[str, Any]) -> list[str]:
+    workload, given = study.workload, content.get("workload", {})
+    counted = workload.log or workload.prompts
+    candidates = {
+        "workload.peak: the same as the rate": "rate" in given and "peak" not in given,
+        f"workload.input_tokens: {workload.input_tokens}": "input_tokens" not in given and not counted,
+        f"workload.output_tokens: {workload.output_tokens}": "output_tokens" not in given and not counted,
+        "slo: none, so latency is not gated": not study.slo.targets_ms,
+        f"max_utilization: {study.max_utilization:g}": "max_utilization" not in content,
+        f"routing: {study.routing}": "routing" not in content,
+    }
+    return [text for text, applies in candidates.items() if applies]

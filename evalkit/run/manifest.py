@@ -1,0 +1,148 @@
+"""manifest.json, typed. Every part may be missing, since stages fill it in one by one."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Json = dict[str, Any]
+
+
+class Entry(BaseModel):
+    """Keys that a later release adds are kept, and what was never set is not written."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    def dump(self) -> Json:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+class RequestEntry(Entry):
+    """The study as it was asked for, with no defaults filled in."""
+
+    study: Json = Field(default_factory=dict)
+    study_file: str | None = None
+    folder: str = ""  # what the study's paths are relative to
+    overrides: Json = Field(default_factory=dict)
+
+
+class NoteEntry(Entry):
+    text: str
+    warning: bool = False
+
+
+class LogEntry(Entry):
+    start: str | None = None  # ISO 8601
+    notes: list[str] = Field(default_factory=list)
+    sha256: str | None = None
+
+
+class Hardware(Entry):
+    cpu: str = ""
+    instruction_sets: list[str] = Field(default_factory=list)
+    cores: int = 1
+    ram_bytes: int | None = None
+    gpu: str | None = None
+    gpu_memory_bytes: int | None = None
+    gpu_driver: str | None = None
+    system: str = ""
+
+
+class ModelEntry(Entry):
+    sha256: str | None = None  # none if it could not be fetched
+    shape: Json = Field(default_factory=dict)  # the fields of models.shape.Shape
+    commit: str | None = None
+
+
+class BuildEntry(Entry):
+    """The fields of runtimes.build.Build that are read without loading a runtime."""
+
+    runtime: str = ""
+    path: str = ""
+    task: str = ""
+    key: str = ""
+    gpu_layers: int | None = None
+    kv_cache: str = "f16"
+    trust_remote_code: bool = False
+    encoder: Json | None = None
+
+
+class TokenizerEntry(Entry):
+    path: str
+    sha256: str
+
+
+class VariantEntry(Entry):
+    """One that was built has `build`, `sha256` and `tokenizer`, an endpoint `usd_per_mtok`, and a lost one none."""
+
+    model: str | None = None  # what says whether two variants are of one model
+    build: BuildEntry | None = None
+    sha256: str | None = None
+    tokenizer: TokenizerEntry | None = None
+    usd_per_mtok: list[float] = Field(default_factory=list)  # in and out, where an offer prices it
+
+
+class SetEntry(Entry):
+    kind: str = ""
+    sha256: str = ""
+    labelled: bool = False
+
+
+class FailureEntry(Entry):
+    status: str
+    error: str
+    of: str | None  # the variant and its build at the time
+
+
+class Listings(Entry):
+    """What was taken from price lists and llama-bench files, so that the folder stands without them."""
+
+    prices: dict[str, Json] = Field(default_factory=dict)
+    llama_bench: Json = Field(default_factory=dict)
+    notes: list[str] = Field(default_factory=list)
+
+
+class Origin(Entry):
+    """How one machine of a merged run was measured."""
+
+    created: str | None = None
+    command: str | None = None
+    variants: dict[str, VariantEntry] | None = None
+
+
+class NodeEntry(Entry):
+    keys: list[str]  # of its runtimes' builds
+    hardware: str
+
+
+class Manifest(Entry):
+    format_version: int | None = None  # none in a folder that holds no run
+    request: RequestEntry | None = None
+    study: Json | None = None  # with its defaults filled in; study.stored_study reads it
+    defaults: list[str] = Field(default_factory=list)
+    command: str | None = None  # repeats the run
+    afterwards: list[str] = Field(default_factory=list)  # commands that follow it, in a merged run
+    created: str | None = None
+    dated: str | None = None  # the folder's name, if evalkit chose it
+    seal: str | None = None
+    stages: dict[str, str] = Field(default_factory=dict)  # a fingerprint of what each was measured under
+    notes: dict[str, list[NoteEntry]] = Field(default_factory=dict)  # by stage
+    traffic: LogEntry = LogEntry()
+    hardware: dict[str, Hardware] = Field(default_factory=dict)  # by machine
+    versions: dict[str, dict[str, str]] = Field(default_factory=dict)  # by machine and package
+    models: dict[str, ModelEntry] = Field(default_factory=dict)
+    variants: dict[str, VariantEntry] = Field(default_factory=dict)
+    failures: dict[str, dict[str, FailureEntry]] = Field(default_factory=dict)  # by variant and stage
+    data: dict[str, SetEntry] = Field(default_factory=dict)
+    listings: Listings | None = None
+    merged: dict[str, Origin] | None = None  # by machine
+    cluster: str | None = None  # the Ray address
+    node: NodeEntry | None = None  # in the folder of one kind of node
+
+    def variant(self, name: str, machine: str | None = None) -> VariantEntry:
+        """In a merged run, each machine has its own build."""
+        origin = (self.merged or {}).get(machine or "")
+        return ((origin.variants or {}) if origin else self.variants).get(name, VariantEntry())
+
+    @property
+    def build_keys(self) -> dict[str, str]:
+        return {name: entry.build.key for name, entry in self.variants.items() if entry.build}

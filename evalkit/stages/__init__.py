@@ -1,0 +1,1 @@
+"""The stages that the notebooks take. They meet only in the run folder."""

@@ -1,0 +1,178 @@
+"""What the earlier stages left in the run folder about each variant on each machine."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from evalkit.core.stats import UNKNOWN, Interval
+from evalkit.inputs.demand import Answers, Demand, stored_demand
+from evalkit.models.shape import Shape
+from evalkit.run import TABLES, Run
+from evalkit.stages.cost.capacity.engines import Context, Service
+from evalkit.stages.cost.capacity.fitting import fit_steps
+from evalkit.stages.cost.capacity.load_tests import LOAD_TESTS, LoadTest, load_tests
+from evalkit.stages.cost.capacity.server_fit import fit_server, refused_from
+from evalkit.study import Study, Variant
+
+_REQUEST_COLUMNS = ["scenario", "round", "threads", "status", "input_tokens", "output_tokens", "latency_ms"]
+
+
+def _empty(columns: list[str]) -> Any:
+    return field(default_factory=lambda: pd.DataFrame(columns=columns), repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    """A variant on one machine. Whatever has not been measured is None or empty."""
+
+    variant: Variant
+    machine: str
+    context: Context
+    shape: Shape | None = None
+    size_bytes: int | None = None
+    error: str | None = None
+    service: Service | None = field(default=None, repr=False)
+    settings: dict[str, Any] = field(default_factory=dict, repr=False)  # its row of records/engines
+    hardware: dict[str, Any] = field(default_factory=dict, repr=False)
+    speed: pd.DataFrame = _empty(TABLES["speed"].split())  # noqa: RUF009
+    requests: pd.DataFrame = _empty(_REQUEST_COLUMNS)  # noqa: RUF009
+    uncut_context: Context | None = None  # the model's own, where `context` leaves out a log's outliers
+    skipped: bool = False  # its `error` is only that it did not fit on this machine
+
+    @property
+    def broken(self) -> bool:
+        return bool(self.error) and not self.skipped
+
+    @property
+    def did_not_run(self) -> str:
+        return f"It did not run: {str(self.error).rstrip('.')}."
+
+    @cached_property
+    def tests(self) -> dict[str, LoadTest]:
+        """By scenario."""
+        return load_tests(self.requests, self.context, bool(self.variant.endpoint))
+
+    @property
+    def natural_answers(self) -> Answers | None:
+        """Those of its timed answers that were left to end by themselves."""
+        scenarios = ("single", "bulk", *LOAD_TESTS) if self.settings.get("natural") else ("natural",)
+        rows = self.requests[self.requests["scenario"].isin(scenarios) & (self.requests["status"] == "ok")]
+        if rows.empty:
+            return None
+        return Answers(rows["output_tokens"].to_numpy(np.int64), rows["input_tokens"].to_numpy(np.int64))
+
+    def demand(self, shared: Demand) -> Demand:
+        """The workload as this variant meets it. Reasoning is work and is billed, whatever length was asked for."""
+        own, natural = shared.of(self.variant.name), self.natural_answers
+        if natural is None:
+            return own
+        if own.wants("output_tokens") == "prompts":
+            scored = own.answers.get(self.variant.name)
+            return own if scored and not scored.cut_off else own.with_answers(self.variant.name, natural)
+        longer = self.settings.get("reasons") and natural.output_tokens.mean() > own.sizes[:, 1].mean()
+        return (
+            own.with_answers(self.variant.name, natural) if longer and not own.study.workload.lengths else own
+        )
+
+    @property
+    def weights_bytes(self) -> int | None:
+        if not self.size_bytes and self.shape and self.variant.precision:
+            return self.shape.weights_bytes(self.variant.precision)
+        return self.size_bytes
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.settings.get("device", self.variant.device) in ("cuda", "metal")
+
+    @property
+    def threads(self) -> tuple[int, int]:
+        """For prefill and for decode; 0 where they are unknown."""
+        decode = int(self.settings.get("threads") or 0)
+        return int(self.settings.get("prefill_threads") or decode), decode
+
+    @property
+    def tested_rps(self) -> float:
+        """The highest rate at which a load test got an answer; NaN without one."""
+        tests = self.requests[self.requests["scenario"].isin(LOAD_TESTS) & (self.requests["status"] == "ok")]
+        return float(tests["offered_rps"].max()) if len(tests) else np.nan
+
+    @property
+    def drilled(self) -> bool:
+        return bool((self.speed["scenario"] == "failover").any())
+
+    def figure(self, scenario: str, metric: str) -> Interval:
+        rows = self.speed[(self.speed["scenario"] == scenario) & (self.speed["metric"] == metric)]
+        return Interval(*map(float, rows.iloc[0][["value", "low", "high"]])) if len(rows) else UNKNOWN
+
+
+def context_of(study: Study, variant: Variant, shape: Shape | None) -> Context:
+    limits = [study.speed.context, shape.context if shape else None, Context().tokens]
+    task = shape.task if shape else variant.task or "generate"
+    return Context(min(filter(None, limits)), task == "generate")
+
+
+def cut_context(variant: Variant, context: Context, limit: int | None, timed_tokens: int = 0) -> Context:
+    """Only a generator that evalkit serves has slots to size, and they may have been timed with more room."""
+    if limit is None or variant.endpoint or not context.generates:
+        return context
+    return context._replace(tokens=min(context.tokens, max(limit, timed_tokens)))
+
+
+def generates(builds: list[Build]) -> bool:
+    """Whether requests have answers. A variant whose model could not be read has no say."""
+    known = [build for build in builds if build.shape or build.settings or build.variant.endpoint]
+    return not known or any(build.context.generates for build in known)
+
+
+def _rows(table: pd.DataFrame, variant: str, machine: str) -> pd.DataFrame:
+    return table[(table["variant"] == variant) & (table["machine"] == machine)] if len(table) else table
+
+
+def read_builds(study: Study, run: Run) -> list[Build]:
+    """Each variant on each machine, with a model of its speed fitted to the timed steps."""
+    manifest, variants, speed = run.manifest, run.table("variants"), run.table("speed")
+    engines, steps, requests = map(run.records, ("engines", "steps", "requests"))
+    requests = requests if len(requests) else pd.DataFrame(columns=_REQUEST_COLUMNS)
+    limit = stored_demand(study, run, True).outlier_limit if study.workload.log and study.variants else None
+    builds = []
+    for variant in study.variants:
+        rows = variants[variants["variant"] == variant.name].replace({np.nan: None}).to_dict("records")
+        for row in rows or [{"machine": study.machine.name}]:
+            key = (variant.name, row["machine"])
+            known = manifest.get("models", {}).get(row.get("model"), {}).get("shape")
+            shape = Shape(**known) if known and not variant.endpoint else None
+            context, service = context_of(study, variant, shape), None
+            timed, figures = _rows(requests, *key), _rows(speed, *key)
+            engine = _rows(engines, *key).replace({np.nan: None}).to_dict("records")
+            settings = engine[0] if engine else {}
+            if settings:  # in a merged run, the study's `speed.context` is only the first machine's
+                context = Context(
+                    int(settings["max_context"] or context.tokens), settings["task"] == "generate"
+                )
+            uncut, context = context, cut_context(variant, context, limit, int(settings.get("context") or 0))
+            failed = row.get("status", "ok") != "ok"
+            if variant.endpoint and not failed:
+                uncut = context = context._replace(tokens=min(context.tokens, refused_from(timed) - 1))
+                service = fit_server(figures, timed, context)
+            elif settings and not failed:
+                service = fit_steps(settings, _rows(steps, *key), timed, context, shape)
+            build = Build(
+                variant,
+                row["machine"],
+                context,
+                shape,
+                int(row["size_bytes"]) if row.get("size_bytes") else None,
+                (row["error"] or row["status"]) if failed else None,
+                service,
+                settings,
+                manifest.get("hardware", {}).get(row["machine"], {}),
+                figures,
+                timed,
+                None if context == uncut else uncut,
+                row.get("status") == "skipped",
+            )
+            builds.append(build)
+    return builds

@@ -1,0 +1,177 @@
+"""Models of one replica's speed, and the latencies that they give for a stream of requests."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evalkit.core import scheduler
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Percentiles = dict[tuple[str, int], float]  # keyed as Slo.targets_ms is; NaN where a measure does not apply
+
+MEASURES = ("ttft_ms", "tpot_ms", "latency_ms")
+PERCENTILES = (50, 95, 99)
+PREFILL_TERMS = ("step", "first_8_tokens", "first_32_tokens", "token", "prompt", "answer", "depth")
+
+
+class Stream(NamedTuple):
+    """The requests that one replica sees, in order of arrival."""
+
+    arrival_s: Floats
+    input_tokens: Ints
+    output_tokens: Ints
+    counted: NDArray[np.bool_]  # the others only build up the queue
+
+    def where(self, keep: NDArray[np.bool_]) -> "Stream":
+        return Stream(*(column[keep] for column in self))  # type: ignore[arg-type]
+
+
+class Context(NamedTuple):
+    """What a model does with a long request: a generator rejects it, and an encoder truncates it."""
+
+    tokens: int = 2**40
+    generates: bool = True
+
+    def serves(self, input_tokens: Ints, output_tokens: Ints) -> NDArray[np.bool_]:
+        return (input_tokens + output_tokens <= self.tokens) | (not self.generates)
+
+    def served(self, stream: Stream) -> Stream:
+        if self.generates:
+            return stream.where(self.serves(stream.input_tokens, stream.output_tokens))
+        return stream._replace(
+            input_tokens=np.minimum(stream.input_tokens, self.tokens),
+            output_tokens=np.zeros_like(stream.output_tokens),
+        )
+
+
+def prefill_terms(decode_seqs: Floats, prefill_seqs: Floats, prefill_tokens: Floats, depth: Floats) -> Floats:
+    """A row of PREFILL_TERMS for each step. Running answers ride along in the same matrix products."""
+    tokens = prefill_tokens + decode_seqs
+    short = (np.minimum(tokens, 8), np.minimum(tokens, 32))
+    return np.column_stack([np.ones(len(tokens)), *short, tokens, prefill_seqs, decode_seqs, depth])
+
+
+@dataclass(frozen=True, eq=False)
+class StepEngine:
+    """evalkit's own scheduler, with a cost in seconds for each step."""
+
+    decode_s: Floats  # a step with no prompt in it, by the number of answers: 0 to `slots`
+    decode_depth_s: float  # for each token of context that the answers attend to
+    prefill_s: Floats  # a step with a prompt in it, for each of PREFILL_TERMS
+    context: Context = Context()  # noqa: RUF009
+    policy: int = scheduler.CONTINUOUS
+    step_tokens: int = 2048
+    batch_wait_s: float = 0.0
+
+    @property
+    def slots(self) -> int:
+        return len(self.decode_s) - 1
+
+    @property
+    def writes_answers(self) -> bool:
+        return bool(self.decode_s.any() or self.decode_depth_s)
+
+    def slowed(self, factor: float) -> "StepEngine":
+        return replace(
+            self,
+            decode_s=self.decode_s * factor,
+            decode_depth_s=self.decode_depth_s * factor,
+            prefill_s=self.prefill_s * factor,
+        )
+
+    def step_s(self, make_up: Floats) -> Floats:
+        """The cost of each step, given as a row of scheduler.MAKE_UP."""
+        decode_seqs, decode_depth, prefill_seqs, *prefill = make_up.T
+        with_prompt = prefill_terms(decode_seqs, prefill_seqs, *prefill) @ self.prefill_s
+        without = np.interp(decode_seqs, np.arange(self.slots + 1), self.decode_s)
+        return np.where(prefill_seqs > 0, with_prompt, without) + self.decode_depth_s * decode_depth
+
+    def replay(self, stream: Stream) -> tuple[Floats, Floats]:
+        from evalkit.stages.cost.capacity.simulation import replay_steps
+
+        settings = (int(self.policy), int(self.step_tokens), float(self.batch_wait_s))
+        costs = (self.decode_s, float(self.decode_depth_s), self.prefill_s)
+        return replay_steps(*stream[:3], scheduler.new_slots(self.slots), *settings, *costs)
+
+
+@dataclass(frozen=True, eq=False)
+class SweepEngine:
+    """A server seen from outside: how long a request takes alone, and how requests share it."""
+
+    pace: Floats  # seconds of lone work that it does in a second, by concurrency: 0 to `slots`, then a queue
+    first_token_s: Floats  # fixed, for each input token, and for each later token where answers come whole
+    token_s: float  # for each token after the first
+    context: Context = Context()  # noqa: RUF009
+    least_input_tokens: float = 0  # a shorter prompt than any that was timed is not trusted to be quicker
+
+    @property
+    def slots(self) -> int:
+        return len(self.pace) - 1
+
+    @property
+    def writes_answers(self) -> bool:
+        return bool(self.token_s or self.first_token_s[2])
+
+    def slowed(self, factor: float) -> "SweepEngine":
+        return replace(self, first_token_s=self.first_token_s * factor, token_s=self.token_s * factor)
+
+    def alone_s(self, input_tokens: Ints, output_tokens: Ints) -> tuple[Floats, Floats]:
+        """To the first token, and from there to the last."""
+        later = np.maximum(output_tokens - 1, 0)
+        fixed, for_input, for_output = self.first_token_s
+        inputs = np.maximum(input_tokens, self.least_input_tokens)
+        return fixed + for_input * inputs + for_output * later, self.token_s * later.astype(float)
+
+    def replay(self, stream: Stream) -> tuple[Floats, Floats]:
+        from evalkit.stages.cost.capacity.simulation import replay_shared
+
+        return replay_shared(stream.arrival_s, *self.alone_s(*stream[1:3]), self.pace)
+
+
+Engine = StepEngine | SweepEngine
+
+
+class Swept(NamedTuple):
+    """The input and output tokens that a server was timed at."""
+
+    longest: tuple[float, float]
+    mean: tuple[float, float] | None  # in its concurrency sweep, if it had one
+
+
+class Service(NamedTuple):
+    """One replica's likely speed, and the two ends of its interval."""
+
+    likely: Engine
+    slow: Engine
+    fast: Engine
+    evidence: Literal["simulated", "estimated"]
+    longest_tokens: float = np.inf  # the longest request that was timed
+    notes: tuple[str, ...] = ()
+    swept: Swept | None = None
+
+    @property
+    def engines(self) -> tuple[Engine, Engine, Engine]:
+        return self.likely, self.slow, self.fast
+
+
+def latencies_ms(engine: Engine, stream: Stream) -> dict[str, Floats]:
+    """Each of MEASURES for each counted request that the engine serves."""
+    stream = engine.context.served(stream)
+    first_s, done_s = engine.replay(stream)
+    later_tokens = np.where(stream.output_tokens > 1, stream.output_tokens - 1, np.nan)
+    seconds = (first_s - stream.arrival_s, (done_s - first_s) / later_tokens, done_s - stream.arrival_s)
+    return {name: 1000 * values[stream.counted] for name, values in zip(MEASURES, seconds, strict=True)}
+
+
+def percentiles(latencies: dict[str, Floats]) -> Percentiles:
+    """Each is the latency of an actual request, so a slow few are never averaged with the rest."""
+    found = {}
+    for measure, values in latencies.items():
+        known = np.sort(values[~np.isnan(values)])
+        for percent in PERCENTILES:
+            rank = -(-len(known) * percent // 100) - 1
+            found[measure, percent] = float(known[rank]) if len(known) else np.nan
+    return found

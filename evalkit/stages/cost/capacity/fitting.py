@@ -1,0 +1,165 @@
+"""From the speed stage's steps, or from llama-bench, to a model of one replica."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from evalkit.core import scheduler
+from evalkit.core.stats import repeat_interval
+from evalkit.inputs.llama_bench import LlamaBench
+from evalkit.models.shape import Shape
+from evalkit.stages.cost.capacity.engines import (
+    PREFILL_TERMS,
+    Context,
+    Floats,
+    Service,
+    StepEngine,
+    prefill_terms,
+)
+
+FITTED_SCENARIOS = ("single", "probe", "bulk", "concurrency_sweep", "batch_sweep")
+_DECODE_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_ATTENTION_SLOWNESS = 3  # for each operation, against the weights': about so on llama.cpp on a CPU
+_UNKNOWN_SPREAD = 1.25  # stands in for an interval where nothing was repeated
+
+
+def fit_costs(terms: Floats, seconds: Floats) -> Floats:
+    """Non-negative costs for the terms.
+
+    Each step is weighted by the inverse of its fitted cost. Short steps then count beside long ones, and
+    the fitted total equals the measured total, which is what capacity rests on.
+    """
+    from scipy.optimize import nnls
+
+    sizes = np.maximum(terms.max(axis=0), 1e-12)
+    fitted = np.full(len(seconds), 1.0)
+    for _ in range(4):
+        weights = 1 / np.sqrt(np.maximum(fitted, 1e-7))
+        costs = nnls(terms / sizes * weights[:, None], seconds * weights, maxiter=1000)[0] / sizes
+        fitted = terms @ costs
+    return costs
+
+
+def _depth_share(shape: Shape | None, depths: pd.Series, least_spread: int) -> float | None:
+    """What a token of context adds to a token's cost, from the model's shape; None if the steps can tell.
+
+    Timed at one length, a cost for each token and one for tokens times depth fit equally well, and noise
+    would choose between them: twice the length might then be predicted to cost four times as much.
+    """
+    if shape is None or depths.max() - depths.min() >= least_spread:
+        return None
+    return _ATTENTION_SLOWNESS * 2 * shape.layers * shape.heads * shape.head_dim / shape.parameters
+
+
+def _fit_with_depth(terms: Floats, seconds: Floats, token: int, share: float | None) -> Floats:
+    """The last term is depth. With a `share`, its cost is that share of the cost of the term at `token`."""
+    if share is None:
+        return fit_costs(terms, seconds)
+    tied = terms[:, :-1].copy()
+    tied[:, token] += share * terms[:, -1]
+    costs = fit_costs(tied, seconds)
+    return np.append(costs, share * costs[token])
+
+
+def _fit_decode(steps: pd.DataFrame, slots: int, shape: Shape | None) -> tuple[Floats, float]:
+    """A cost for each number of answers, straight between knots, since kernels differ from 1 to 4 rows."""
+    if steps.empty:
+        return np.zeros(slots + 1), 0.0
+    answers = steps["decode_seqs"].to_numpy(float)
+    knots = np.union1d(np.intersect1d(answers, _DECODE_KNOTS), [answers.min(), answers.max()])
+    tents = [np.interp(answers, knots, height) for height in np.eye(len(knots))]
+    terms, seconds = np.column_stack([*tents, steps["decode_depth"]]), steps["duration_s"].to_numpy(float)
+    costs = _fit_with_depth(terms, seconds, 0, _depth_share(shape, steps["decode_depth"] / answers, 256))
+    every = np.arange(slots + 1)
+    unmeasured = np.maximum(every / knots[-1], 1)  # a larger batch is not trusted to gain anything
+    return np.interp(every, knots, costs[:-1]) * unmeasured, float(costs[-1])
+
+
+def spread(values: Any) -> tuple[float, float]:
+    """The ends of the interval for the mean of `values`, as multiples of that mean."""
+    mean, low, high = repeat_interval(np.asarray(values, float))
+    return (low / mean, high / mean) if np.isfinite(high) else (1 / _UNKNOWN_SPREAD, _UNKNOWN_SPREAD)
+
+
+def fit_steps(
+    settings: dict[str, Any],
+    steps: pd.DataFrame,
+    requests: pd.DataFrame,
+    context: Context,
+    shape: Shape | None,
+) -> Service | None:
+    """`settings` is a row of records/engines; the tables are those of the same variant and machine."""
+    if steps.empty:
+        return None
+    steps = steps[steps["scenario"].isin(FITTED_SCENARIOS)]
+    if settings["threads"]:
+        steps = steps[steps["threads"] == settings["threads"]]
+        requests = requests[requests["threads"] == settings["threads"]]
+    prompts, answers = steps[steps["prefill_seqs"] > 0], steps[steps["prefill_seqs"] == 0]
+    if prompts.empty:
+        return None
+    decode_s, decode_depth_s = _fit_decode(answers, int(settings["slots"]), shape)
+    decode_seqs, decode_depth, *prefill = prompts[list(scheduler.MAKE_UP)].to_numpy(float).T
+    prompt_s = np.maximum(prompts["duration_s"].to_numpy(float) - decode_depth_s * decode_depth, 0)
+    long = prompts[prompts["prefill_tokens"] >= 64]  # shorter steps are mostly overhead
+    share = _depth_share(shape, long["prefill_depth"] / long["prefill_tokens"], 128)
+    engine = StepEngine(
+        decode_s,
+        decode_depth_s,
+        _fit_with_depth(prefill_terms(decode_seqs, *prefill), prompt_s, PREFILL_TERMS.index("token"), share),
+        context,
+        scheduler.POLICIES[settings["policy"]],
+        int(settings["step_tokens"]),
+        float(settings["batch_wait_s"] or 0),
+    )
+
+    steps = steps.assign(fitted_s=engine.step_s(steps[list(scheduler.MAKE_UP)].to_numpy(float)))
+    repeated = steps["round"].nunique() > 1
+    totals = steps.groupby("round" if repeated else "trial")[["duration_s", "fitted_s"]].sum()
+    fast, slow = spread(totals["duration_s"] / totals["fitted_s"])
+    notes = [] if repeated else ["Speed was timed in one round, so its range leaves out slow drift."]
+    if 0 < (most := int(steps["decode_seqs"].max())) < engine.slots:
+        notes.append(
+            f"At most {most} of {engine.slots} slots were timed together; more are taken to add nothing."
+        )
+    timed = requests[requests["scenario"].isin(FITTED_SCENARIOS) & (requests["status"] == "ok")]
+    longest = (timed["input_tokens"] + timed["output_tokens"]).max()
+    return Service(engine, engine.slowed(slow), engine.slowed(fast), "simulated", longest, tuple(notes))
+
+
+def one_stream(context: Context, token_s: float, prompt_token_s: float, prompt_s: float = 0.0) -> StepEngine:
+    """An engine that serves one request at a time, at a fixed cost for each token and each prompt."""
+    costs = {"token": prompt_token_s, "prompt": prompt_s}
+    prefill_s = np.array([costs.get(term, 0.0) for term in PREFILL_TERMS])
+    return StepEngine(np.array([0.0, token_s]), 0.0, prefill_s, context)
+
+
+def fit_llama_bench(bench: LlamaBench, context: Context) -> Service:
+    """llama-bench times one stream, so this is a floor for a server that batches."""
+    prompts = [test for test in bench.tests if test.input_tokens]
+    answers = [test for test in bench.tests if test.output_tokens]
+    tokens, depth = np.array([(test.input_tokens, test.depth) for test in prompts], float).T
+    prompt_s, prompt_depth_s = _rate_and_depth(tokens, depth, [np.mean(test.seconds) for test in prompts])
+    token_s = depth_s = 0.0
+    if answers:
+        tokens, depth = np.array([(test.output_tokens, test.depth) for test in answers], float).T
+        token_s, depth_s = _rate_and_depth(tokens, depth, [np.mean(test.seconds) for test in answers])
+    engine = replace(one_stream(context, token_s, prompt_s), decode_depth_s=depth_s)
+    engine.prefill_s[PREFILL_TERMS.index("depth")] = prompt_depth_s
+    fast, slow = zip(*(spread(test.seconds) for test in bench.tests), strict=True)
+    longest = max(test.depth + test.input_tokens + test.output_tokens for test in bench.tests)
+    note = (
+        f"Timed by llama-bench on {bench.hardware}, one request at a time; batching may need fewer replicas."
+    )
+    return Service(engine, engine.slowed(max(slow)), engine.slowed(min(fast)), "simulated", longest, (note,))
+
+
+def _rate_and_depth(tokens: Floats, depth: Floats, seconds: list[Any]) -> tuple[float, float]:
+    """Seconds for a token, and for each token that it attends to, where the tests tell the two apart."""
+    attended = depth + tokens / 2
+    if len(set(attended)) == 1:
+        return sum(seconds) / tokens.sum(), 0.0
+    token_s, depth_s = fit_costs(np.column_stack([tokens, tokens * attended]), np.array(seconds))
+    return token_s, depth_s

@@ -1,0 +1,99 @@
+"""Which variants fit which offers: alone, at what context and slots, and together."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+
+from evalkit.inputs.sizes import SLOTS, slot_context
+from evalkit.models.memory import estimate_memory
+from evalkit.stages.cost.capacity.builds import Build
+from evalkit.stages.cost.capacity.gpus import find_gpu
+from evalkit.study import Offer
+from evalkit.study.workload import Speed
+
+HEADROOM = 0.2  # of an offer's memory, kept free where variants share it
+MOST_SLOTS = 64
+
+
+class Fit(NamedTuple):
+    needed_bytes: float
+    available_bytes: float  # NaN where the offer does not say
+    context: int
+    slots: int
+    most_slots: float  # that fit at `context`, up to MOST_SLOTS
+    most_context: float  # that fits with one slot
+    evidence: str
+
+
+def _available_bytes(offer: Offer, build: Build, on_gpu: bool, measured_here: bool) -> float:
+    hardware = build.hardware if measured_here else {}
+    if on_gpu:
+        named = find_gpu(offer.gpu or "")
+        listed = (
+            offer.gpu_memory_bytes or hardware.get("gpu_memory_bytes") or (named and named.memory_gib * 2**30)
+        )
+        return listed or np.nan
+    return offer.ram_bytes or hardware.get("ram_bytes") or np.nan
+
+
+def fit_memory(
+    build: Build, offer: Offer, speed: Speed, longest_tokens: int, measured_here: bool
+) -> Fit | None:
+    """Room for the longest request in every slot. None where the model's size is unknown.
+
+    The slots are those that were measured, or would be. Elsewhere, unless the study sets them, they are as
+    many of those as fit.
+    """
+    shape, variant = build.shape, build.variant
+    if shape is None or not build.weights_bytes:
+        return None
+    on_gpu = build.on_gpu if measured_here else offer.has_gpu
+    available = _available_bytes(offer, build, on_gpu, measured_here)
+
+    def estimate(context: int, slots: int) -> int:
+        return estimate_memory(
+            shape,
+            runtime=variant.runtime,
+            precision=variant.precision or "f16",
+            context=context,
+            slots=slots,
+            kv_cache=variant.kv_cache,
+            weights_bytes=build.size_bytes,
+        ).total_bytes
+
+    slots = int(build.settings.get("slots") or speed.slots or SLOTS[shape.task])
+    planned = build.context.tokens if speed.context else slot_context([longest_tokens], build.context.tokens)
+    timed_context = int(build.settings.get("context") or (planned if build.context.generates else 1))
+    timed_context = int(np.nan_to_num(build.settings.get("memory_context") or 0)) or timed_context
+    peak = np.nan
+    if build.settings and on_gpu == build.on_gpu:
+        peak = build.figure("bulk", "peak_gpu_memory_bytes" if on_gpu else "peak_memory_bytes").value
+    correction = np.nan_to_num(peak - estimate(timed_context, slots))
+
+    def needed(context: int, slots: int) -> float:
+        return max(estimate(context, slots) + correction, build.weights_bytes or 0)
+
+    context = max(longest_tokens, timed_context)
+    most_slots = most_context = np.nan
+    if np.isfinite(available):
+        most_slots = bisect_right(
+            range(1, MOST_SLOTS + 1), available, key=lambda count: needed(context, count)
+        )
+        contexts = range(1, min(shape.context, build.context.tokens) + 1)
+        most_context = bisect_right(contexts, available, key=lambda tokens: needed(tokens, 1))
+        if not (measured_here or speed.slots):
+            slots = max(1, min(slots, most_slots))
+    measured = measured_here and np.isfinite(peak) and context == timed_context
+    evidence = "measured" if measured else "estimated"
+    return Fit(needed(context, slots), available, context, slots, most_slots, most_context, evidence)
+
+
+def fitting_together(fits: dict[str, Fit]) -> list[str]:
+    """The most variants that one machine holds at once with headroom: the smallest first."""
+    together, used = [], 0.0
+    for name, fit in sorted(fits.items(), key=lambda entry: entry[1].needed_bytes):
+        used += fit.needed_bytes
+        if used <= fit.available_bytes * (1 - HEADROOM):
+            together.append(name)
+    return together

@@ -1,0 +1,103 @@
+"""Speed on hardware that was not run on. Whatever comes from here is labelled `estimated`."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from evalkit.core.units import show_number
+from evalkit.models.shape import Shape
+from evalkit.stages.cost.capacity import gpus
+from evalkit.stages.cost.capacity.engines import Context, Service, StepEngine
+from evalkit.stages.cost.capacity.fitting import one_stream
+from evalkit.stages.cost.capacity.gpus import Gpu
+from evalkit.study import Offer
+
+_WIDER_PER_DECADE = 1.5  # of model size outside the calibration; a judgement, as are the next two
+_WIDER_FOR_ENCODERS = 1.5
+_OTHER_CPU = 1.5  # how much faster or slower another model of core may be
+
+
+def gpu_of(offer: Offer) -> Gpu | None:
+    """The offer's GPU by its name, with the offer's own figures first."""
+    known = gpus.find_gpu(offer.gpu or "") or Gpu(np.nan, np.nan, np.nan)
+    gpu = Gpu(
+        offer.gpu_memory_bytes / 2**30 if offer.gpu_memory_bytes else known.memory_gib,
+        offer.bandwidth_bytes_per_s / 1e9 if offer.bandwidth_bytes_per_s else known.bandwidth_gb_per_s,
+        offer.tflops or known.tflops,
+    )
+    return gpu if np.isfinite(gpu).all() else None
+
+
+def project_gpu(gpu: Gpu, shape: Shape, weights_bytes: int, context: Context, slots: int) -> Service:
+    """From one slow stream to ideal batching over `slots`. The likely figure is for one stream."""
+    token_s = float(gpus.decode_terms(gpu, weights_bytes, shape.layers) @ gpus.DECODE.weights)
+    prompt_token_s = float(gpus.prefill_terms(gpu, shape.parameters, shape.layers) @ gpus.PREFILL.weights)
+    least, most = gpus.CALIBRATED_PARAMETERS
+    decades = max(math.log10(least / shape.parameters), math.log10(shape.parameters / most), 0)
+    wider = _WIDER_PER_DECADE**decades * (1 if context.generates else _WIDER_FOR_ENCODERS)
+    cache_bytes = 4 * shape.layers * shape.kv_heads * shape.head_dim  # for a token: keys and values in f16
+
+    def engine(decode: float, prefill: float) -> StepEngine:
+        # However short a prompt is, it takes a pass over the weights, as one token of an answer does.
+        stream = one_stream(context, token_s * decode, prompt_token_s * prefill, token_s * decode)
+        return replace(stream, decode_depth_s=decode * cache_bytes / (gpu.bandwidth_gb_per_s * 1e9))
+
+    fast = engine(gpus.DECODE.fast / wider, gpus.PREFILL.fast / wider)
+    compute_s = np.arange(slots + 1) * prompt_token_s * gpus.PREFILL.fast / wider
+    batched = replace(fast, decode_s=np.maximum(fast.decode_s[1], compute_s))
+    notes = [f"Projected from published GPU results: one stream at worst, {slots} batched at best."]
+    if decades:
+        size = show_number(shape.parameters / 1e9, 2)
+        notes.append(
+            f"Those results are for 7B to 70B parameters and this model has {size}B, so the range is wider."
+        )
+    slow = engine(gpus.DECODE.slow * wider, gpus.PREFILL.slow * wider)
+    return Service(engine(1, 1), slow, batched, "estimated", notes=tuple(notes))
+
+
+def _time_ratio(rates: pd.Series, threads: float, cores: float) -> float:
+    """Time on `cores` over time on `threads`, by Amdahl's law fitted to tokens a second by thread count."""
+    from scipy.optimize import nnls
+
+    if len(rates) < 2:
+        return threads / cores if cores < threads else 1.0
+    terms = np.column_stack([np.ones(len(rates)), 1 / rates.index.to_numpy(float)])
+    serial, parallel = nnls(terms * rates.to_numpy()[:, None], np.ones(len(rates)))[0]
+    return (serial + parallel / cores) / (serial + parallel / threads)
+
+
+def project_cpu(
+    offer: Offer,
+    measured: StepEngine,
+    sweep: pd.DataFrame,
+    threads: tuple[int, int],
+    weights_bytes: int,
+    slots: int,
+) -> Service | None:
+    """Scale the measured step costs along the thread sweep. None where more cores were never tried.
+
+    `threads` are those that prefill and decode were measured with.
+    """
+    prefill, decode = (
+        sweep[(sweep["metric"] == metric) & (sweep["value"] > 0)].groupby("threads")["value"].mean()
+        for metric in ("prefill_tokens_per_s", "decode_tokens_per_s")
+    )
+    vcpus = offer.vcpus or max(threads)
+    if len(prefill) < 2 and vcpus > max(threads):
+        return None
+
+    def engine(cores: float, slower: float) -> StepEngine:
+        token_s = measured.decode_s[1] * _time_ratio(decode, threads[1], cores) * slower
+        # Each token reads all the weights. Unless the offer says, bandwidth grows as the root of the cores.
+        if offer.bandwidth_bytes_per_s:
+            token_s = max(token_s, weights_bytes / offer.bandwidth_bytes_per_s)
+        elif cores > threads[1]:
+            token_s = max(token_s, measured.decode_s[1] * slower / math.sqrt(cores / threads[1]))
+        scaled = measured.slowed(_time_ratio(prefill, threads[0], cores) * slower)
+        return replace(scaled, decode_s=np.maximum(scaled.decode_s[: slots + 1], token_s))
+
+    note = f"Scaled along the thread sweep to {vcpus:g} vCPUs, each of which may be half a core."
+    ends = engine(vcpus / 2 if vcpus >= 2 else vcpus, _OTHER_CPU), engine(vcpus, 1 / _OTHER_CPU)
+    return Service(engine(vcpus, 1), *ends, "estimated", notes=(note,))

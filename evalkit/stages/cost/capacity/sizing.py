@@ -1,0 +1,86 @@
+"""How many replicas a workload needs, and the latency that they give."""
+
+import math
+
+import numpy as np
+
+from evalkit.stages.cost.capacity.engines import Engine, Percentiles, Stream, latencies_ms, percentiles
+from evalkit.stages.cost.capacity.traffic import Traffic
+
+# Requests in one simulation. An estimate's own error dwarfs the noise of a short one.
+SIMULATED_REQUESTS = {"simulated": 8000, "estimated": 1000}
+_MOST_EXTRA = 256  # times the replicas that the load alone needs: past this, a target is out of reach
+
+
+def whole(count: float) -> int:
+    """Round up, but not for the last bit of a float: 2.1 / 0.7 is 3."""
+    return max(1, math.ceil(count * (1 - 1e-9)))
+
+
+def worst(periods: list[Percentiles]) -> Percentiles:
+    return {key: float(np.fmax.reduce([period[key] for period in periods])) for key in periods[0]}
+
+
+def misses(found: Percentiles, targets: Percentiles) -> Percentiles:
+    """The figures that are over their targets, the one that is furthest over first."""
+    over = [key for key, target in targets.items() if found.get(key, np.nan) > target * (1 + 1e-6)]
+    return {key: found[key] for key in sorted(over, key=lambda key: targets[key] / found[key])}
+
+
+def saturated_rps(engine: Engine, traffic: Traffic) -> float:
+    """Requests a second that one replica takes off an endless queue. Those that it rejects take no time."""
+    memo = traffic.lengths.memo
+    if ("saturated", engine) not in memo:
+        count = max(2000, 100 * engine.slots)
+        stream = engine.context.served(
+            Stream(np.zeros(count), *traffic.lengths.draw(count), np.ones(count, bool))
+        )
+        done_s = engine.replay(stream)[1]
+        memo["saturated", engine] = count / done_s.max() if done_s.any() else np.nan
+    return memo["saturated", engine]
+
+
+def idle_latency(engine: Engine, traffic: Traffic, size: int) -> Percentiles:
+    memo = traffic.lengths.memo
+    if ("idle", engine) not in memo:
+        streams = traffic.idle_streams(size)
+        memo["idle", engine] = worst([percentiles(latencies_ms(engine, stream)) for stream in streams])
+    return memo["idle", engine]
+
+
+def period_latency(engine: Engine, traffic: Traffic, replicas: int, size: int, period: str) -> Percentiles:
+    key = (engine, replicas, period)
+    if key not in traffic.memo:
+        traffic.memo[key] = percentiles(latencies_ms(engine, traffic.streams(replicas, size)[period]))
+    return traffic.memo[key]
+
+
+def worst_latency(engine: Engine, traffic: Traffic, replicas: int, size: int) -> Percentiles:
+    periods = traffic.streams(replicas, size)
+    return worst([period_latency(engine, traffic, replicas, size, period) for period in periods])
+
+
+def fewest_replicas(
+    engine: Engine, traffic: Traffic, targets: Percentiles, least: int, size: int
+) -> int | None:
+    """The fewest, from `least` up, that meet the targets in every period; None if no number does."""
+
+    def meets(replicas: int) -> bool:
+        return not any(
+            misses(period_latency(engine, traffic, replicas, size, period), targets)
+            for period in traffic.streams(replicas, size)
+        )
+
+    if not targets:
+        return least
+    if misses(idle_latency(engine, traffic, size), targets):
+        return None
+    too_few, enough = least - 1, least
+    while not meets(enough):
+        if enough > least * _MOST_EXTRA:
+            return None
+        too_few, enough = enough, max(enough + 1, round(enough * 1.5))
+    while enough - too_few > max(1, enough // 100):  # the simulation cannot tell fleets within 1% apart
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if meets(middle) else (middle, enough)
+    return enough

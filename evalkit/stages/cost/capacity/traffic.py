@@ -1,0 +1,226 @@
+"""The workload as rates and request sizes, and as the streams that one of several replicas would see."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from evalkit.core.units import MONTH_S, show_number
+from evalkit.inputs.demand import Demand
+from evalkit.stages.cost.capacity.engines import Floats, Ints, Stream
+from evalkit.stages.cost.capacity.lengths import Lengths
+from evalkit.study.workload import Bulk
+
+BUSY_S = 300.0  # the busiest period of a log lasts this long,
+BUSY_REQUESTS = 200  # or as long as it takes to hold enough requests for a percentile
+_TYPICAL_WINDOWS = 8
+_MOST_DEALT = 16  # a larger fleet is replayed as this many replicas at the same load on each
+_NEIGHBOURS = 10  # growth adds requests among this many logged ones on either side
+APART_S = 1e5  # separates pieces of a stream that must not queue behind each other
+
+
+@dataclass(frozen=True, eq=False)
+class Traffic:
+    """A workload. Rates are those of the study, and `scale` multiplies them."""
+
+    rate_rps: float  # while it runs
+    busiest_rps: float
+    active_share: float  # of the month
+    lengths: Lengths = field(repr=False)
+    scale: float = 1.0
+    routing: str = "round_robin"
+    seed: int = 0
+    bulk: Bulk | None = None
+    time_s: Floats | None = field(default=None, repr=False)  # of a log's requests
+    busiest: dict[str, range] = field(default_factory=dict, repr=False)  # rows of the log
+    own_lengths: dict[str, Lengths] = field(default_factory=dict, repr=False)  # of variants that differ
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def mean_rps(self) -> float:
+        return self.rate_rps * self.active_share * self.scale
+
+    @property
+    def peak_rps(self) -> float:
+        return self.busiest_rps * self.scale
+
+    @property
+    def requests_per_month(self) -> float:
+        return self.mean_rps * MONTH_S
+
+    def scaled(self, factor: float) -> "Traffic":
+        return self if factor == 1 else replace(self, scale=self.scale * factor)
+
+    def resized(self, input_factor: float = 1.0, output_factor: float = 1.0) -> "Traffic":
+        change = partial(replace, input_factor=input_factor, output_factor=output_factor)
+        own = {name: change(lengths) for name, lengths in self.own_lengths.items()}
+        return replace(self, lengths=change(self.lengths), own_lengths=own)
+
+    def with_job(self, bulk: Bulk) -> "Traffic":
+        rate = bulk.items / bulk.deadline_s
+        return replace(
+            self, bulk=bulk, rate_rps=rate, busiest_rps=rate, active_share=bulk.deadline_s / bulk.every_s
+        )
+
+    def of(self, variant: str | None) -> "Traffic":
+        """With that variant's own answers, where they give the lengths."""
+        if variant not in self.own_lengths:
+            return self
+        if variant not in self.memo:
+            self.memo[variant] = replace(self, lengths=self.own_lengths[variant], own_lengths={})
+        return self.memo[variant]
+
+    @property
+    def demand(self) -> Demand:
+        return self.lengths.demand
+
+    def streams(self, replicas: int, size: int) -> dict[str, Stream]:
+        """About `size` requests of each period in which the latency target must hold."""
+        if (replicas, size) not in self.memo:
+            self.memo[replicas, size] = self._streams(replicas, size)
+        return self.memo[replicas, size]
+
+    def idle_streams(self, size: int) -> list[Stream]:
+        """The same periods with every request alone on its replica: the best that more replicas can do."""
+        samples = [self.lengths.draw(size)]
+        for rows in self.busiest.values():
+            samples.append(self.lengths.take(slice(rows.start, rows.stop, math.ceil(len(rows) / size))))
+        return [
+            Stream(
+                np.arange(len(inputs), dtype=np.float64) * APART_S,
+                inputs,
+                outputs,
+                np.ones(len(inputs), bool),
+            )
+            for inputs, outputs in samples
+        ]
+
+    @cached_property
+    def fleet_arrivals_s(self) -> Floats:
+        """Arrivals at the whole fleet, for their gaps. A log is grown only as far as fills them."""
+        rng = np.random.default_rng(self.seed)
+        if self.time_s is None:
+            # Evenly spaced quantiles, shuffled, so that the share of long gaps has no sampling error.
+            gaps = -np.log((rng.permutation(20_000) + 0.5) / 20_000)
+            return np.cumsum(gaps) / (self.rate_rps * self.scale)
+        count = len(self.time_s)
+        grown = _grown(self.time_s, range(count), min(self.scale, max(1, 300_000 / count)), rng)[0]
+        return grown if len(grown) else self.time_s[:1]
+
+    def _streams(self, replicas: int, size: int) -> dict[str, Stream]:
+        rng = np.random.default_rng(self.seed)
+        if self.time_s is None:
+            # Of Poisson arrivals, taking turns leaves every nth, and chance leaves a slower Poisson stream.
+            turns = replicas if self.routing == "round_robin" else 1
+            arrival_s = np.cumsum(rng.gamma(turns, replicas / turns, size))
+            arrival_s *= size * replicas / arrival_s[-1] / self.scale
+            rest = (*self.lengths.draw(size), np.ones(size, bool))
+            rates = {"peak": self.busiest_rps, "typical": self.rate_rps}
+            return {period: Stream(arrival_s / rate, *rest) for period, rate in rates.items()}
+
+        count, dealt = len(self.time_s), min(replicas, _MOST_DEALT)
+        growth = self.scale * dealt / replicas
+        width = max(1, round(size * dealt / growth))  # rows of the log that give one replica `size` requests
+        periods = {name: [_densest(self.time_s, rows, width)] for name, rows in self.busiest.items()}
+        periods["typical"] = [range(count)]
+        if count > width:
+            width = max(1, width // _TYPICAL_WINDOWS)
+            starts = (np.arange(_TYPICAL_WINDOWS) + 0.5) * (count - width) / _TYPICAL_WINDOWS
+            periods["typical"] = [range(int(start), int(start) + width) for start in starts]
+        return {
+            name: self._dealt(self.time_s, windows, growth, dealt, size, rng)
+            for name, windows in periods.items()
+        }
+
+    def _dealt(
+        self, time_s: Floats, windows: list[range], growth: float, replicas: int, size: int, rng: Any
+    ) -> Stream:
+        """Deal each window out to the replicas, and join the hands of as many as make `size` requests."""
+        pieces: list[tuple[Floats, Ints, Any]] = []
+        end_s = 0.0
+        for window in windows:
+            hands = max(1, round(size / len(windows) / (len(window) * growth / replicas)))
+            by_chance = growth != 1 or self.routing == "random"
+            for _ in range(min(math.ceil(hands / replicas), 16) if by_chance else 1):
+                lead_in = range(max(0, window.start - len(window) // 4), window.stop)
+                arrival_s, rows = _grown(time_s, lead_in, growth, rng)
+                turn = np.arange(len(rows)) % replicas
+                replica = rng.integers(replicas, size=len(rows)) if self.routing == "random" else turn
+                for hand in range(min(hands, replicas, len(rows))):
+                    if len(mine := np.flatnonzero(replica == hand)):
+                        shifted_s = arrival_s[mine] - arrival_s[0] + end_s
+                        pieces.append((shifted_s, rows[mine], arrival_s[mine] >= time_s[window.start]))
+                        end_s = shifted_s[-1] + APART_S
+        if not pieces:  # thinned to nothing
+            pieces = [(np.zeros(1), np.array([windows[0].start]), np.ones(1, bool))]
+        arrival_s, rows, counted = map(np.concatenate, zip(*pieces, strict=True))
+        return Stream(arrival_s, *self.lengths.take(rows), counted)
+
+
+def _grown(time_s: Floats, window: range, growth: float, rng: np.random.Generator) -> tuple[Floats, Ints]:
+    """Arrival times and rows of a window of the log, with `growth` times the requests in the same time.
+
+    Playing the log faster would shorten its bursts until a queue hides them. Here they keep their length.
+    """
+    if growth <= 1:
+        rows = window.start + np.flatnonzero(rng.random(len(window)) < growth)
+        return time_s[rows], rows
+    added = rng.integers(window.start, window.stop, round(len(window) * (growth - 1)))
+    near = added + rng.uniform(-_NEIGHBOURS, _NEIGHBOURS, len(added))
+    near = window.start + (near - window.start) % max(len(window) - 1, 1)
+    own = np.arange(window.start, window.stop)
+    arrival_s = np.concatenate([time_s[own], np.interp(near, own, time_s[own])])
+    order = np.argsort(arrival_s)
+    return arrival_s[order], np.concatenate([own, added])[order]
+
+
+def _densest(time_s: Floats, rows: range, count: int) -> range:
+    """The `count` consecutive ones among `rows` that arrive in the shortest time."""
+    if count >= len(rows):
+        return rows
+    times = time_s[rows.start : rows.stop]
+    start = rows.start + int(np.argmin(times[count - 1 :] - times[: len(times) - count + 1]))
+    return range(start, start + count)
+
+
+def _busiest(time_s: Floats, lengths: Lengths) -> dict[str, range]:
+    """The period with the most requests, and the one with the most tokens if that is another."""
+    ends = np.searchsorted(time_s, time_s + BUSY_S)
+    start = int(np.argmax(ends - np.arange(len(time_s))))
+    if ends[start] - start < BUSY_REQUESTS:
+        return {"peak": _densest(time_s, range(len(time_s)), BUSY_REQUESTS)}
+    periods = {"peak": range(start, ends[start])}
+    work = sum(tokens / max(tokens.mean(), 1) for tokens in (lengths.inputs, lengths.outputs))
+    before = np.concatenate([[0], np.cumsum(work)])
+    heavy = int(np.argmax(before[ends] - before[:-1]))
+    if abs(time_s[heavy] - time_s[start]) > BUSY_S / 4:
+        periods["heaviest"] = range(heavy, ends[heavy])
+    return periods
+
+
+def build_traffic(demand: Demand, own: Mapping[str, Demand] | None = None) -> Traffic:
+    """`own` has the demand as each variant meets it."""
+    study, arrivals, lengths = demand.study, demand.arrivals, Lengths(demand)
+    return Traffic(
+        arrivals.rate_rps,
+        arrivals.peak_rps,
+        arrivals.active_share,
+        lengths,
+        study.workload.scale,
+        study.routing,
+        study.seed,
+        study.workload.bulk,
+        arrivals.time_s,
+        {} if arrivals.time_s is None else _busiest(arrivals.time_s, lengths),
+        {name: Lengths(each) for name, each in (own or {}).items() if each is not demand},
+    )
+
+
+def show_rate(rps: float) -> str:
+    unit, seconds = next(
+        (pair for pair in (("second", 1), ("minute", 60)) if rps * pair[1] >= 0.1), ("day", 86400)
+    )
+    return f"{show_number(rps * seconds)} requests a {unit}"

@@ -1,0 +1,1 @@
+"""Which candidates pass, which of them wins, and what would change that."""

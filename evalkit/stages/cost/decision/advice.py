@@ -1,0 +1,272 @@
+"""What would make a candidate pass. Every setting is tried first, in the very words in which it is given."""
+
+import contextlib
+import math
+import re
+import shlex
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from evalkit.core.errors import InputError
+from evalkit.core.units import parse_bytes, parse_duration_s, parse_fraction, show_usd
+from evalkit.stages.cost.capacity.sizing import saturated_rps
+from evalkit.stages.cost.decision import gates
+from evalkit.stages.cost.decision.outcomes import Outcome, size_fleet
+from evalkit.study import build_study, parse_overrides
+from evalkit.study.offers import GateName
+
+Settings = dict[str, str]  # by dotted key, as --set takes them
+
+
+def _steps(unit: str, low: float, high: float) -> list[str]:
+    """Every figure of two digits from `low` up to `high`."""
+    figures = (round(digits * 10.0**power, 6) for power in range(-4, 4) for digits in range(10, 100))
+    return [f"{figure:g}{unit}" for figure in figures if low <= figure < high]
+
+
+_DURATIONS = [*_steps("ms", 0.1, 1000), *_steps("s", 1, 120), *_steps("min", 2, 120), *_steps("h", 2, 730)]
+_SHARES = _steps("%", 0.01, 100)
+_SIZES = [*_steps("MB", 1, 1000), *_steps("GB", 1, 10_000)]
+
+
+class Advice(NamedTuple):
+    text: str = ""
+    settings: str = ""  # `--set` words with which it passes; empty where no setting is enough
+
+
+class _Remedy(NamedTuple):
+    words: str  # a sentence, without its capital and its full stop
+    settings: Settings
+    priced: bool = True  # false where it stands for another machine or tariff, whose price is not known
+
+
+def _place(outcome: Outcome) -> str | None:
+    """The key of the candidate's offer in the study. A name with a dot in it cannot be part of a dotted key."""
+    study, name = outcome.study, outcome.candidate.offer.name
+    places = {
+        offer.name: f"offers.{index if set(offer.name) & set('.=') else offer.name}"
+        for index, offer in enumerate(study.offers)
+    }
+    return (places | {study.machine.name: "machine"}).get(name)
+
+
+def _changed(outcome: Outcome, settings: Settings) -> Outcome:
+    """The outcome as `evalkit decide` would find it with these settings."""
+    changes, place = parse_overrides([f"{key}={value}" for key, value in settings.items()]), _place(outcome)
+    own = {key.rpartition(".")[2]: changes.pop(key) for key in settings if key.rpartition(".")[0] == place}
+    study, candidate = build_study(outcome.study.dump(), changes), outcome.candidate
+    if own:
+        offer = type(candidate.offer).model_validate(candidate.offer.dump() | own)
+        room = offer.gpu_memory_bytes if "gpu_memory" in own else offer.ram_bytes if "ram" in own else None
+        memory = (
+            candidate.memory._replace(available_bytes=room) if candidate.memory and room else candidate.memory
+        )
+        candidate = replace(candidate, offer=offer, memory=memory)
+    verdicts, quality = outcome.verdicts, outcome.quality
+    if loosened := tuple(f"{key}=" for key in settings if key.startswith("gates.")):
+        met = verdicts["relax"].fillna("").astype(str).str.startswith(loosened)
+        verdicts = verdicts.assign(verdict=verdicts["verdict"].mask(met, "pass"))
+        quality = gates.quality(study, candidate, verdicts)
+    job = study.workload.bulk
+    workload = outcome.workload.with_job(job) if job and job != outcome.workload.bulk else outcome.workload
+    return Outcome(study, candidate, workload, verdicts, quality)
+
+
+def _objects(outcome: Outcome, gate: str) -> bool:
+    """Whether something that is known speaks against it."""
+    check = outcome.checks.get(gate, gates.PASS)
+    return check.verdict != "pass" and not check.unmeasured
+
+
+def _least(values: list[str], works: Callable[[str], bool]) -> str | None:
+    place = bisect_left(values, True, key=works)
+    return values[place] if place < len(values) else None
+
+
+def _raised(outcome: Outcome, gate: str, key: str, values: list[str]) -> Settings:
+    value = _least(values, lambda value: not _objects(_changed(outcome, {key: value}), gate))
+    return {key: value} if value else {}
+
+
+def _above(
+    values: list[str], read: Callable[[str], float], least: float, most: float = math.inf
+) -> list[str]:
+    return [value for value in values if least < read(value) <= most]
+
+
+def _spaced(value: str) -> str:
+    """As the report writes a quantity. A study reads it the same with the space and without."""
+    return re.sub(r"(?<=\d)(?=[A-Za-z]+$)", " ", value)
+
+
+def _to(settings: Settings) -> str:
+    return " and ".join(f"{key} to {_spaced(value)}" for key, value in settings.items())
+
+
+def _raise(settings: Settings) -> _Remedy:
+    return _Remedy(f"raise {_to(settings)}", settings)
+
+
+def _most_replicas(outcome: Outcome) -> float:
+    """A target that only an idle replica meets would pass with a fleet that nobody would buy."""
+    candidate = outcome.candidate
+    if not (outcome.fleet and candidate.service) or candidate.evidence == "estimated":
+        return math.inf
+    replica_rps = (
+        candidate.offer.capacity_rps
+        or saturated_rps(candidate.service.likely, outcome.traffic) * candidate.usable
+    )
+    fleet = size_fleet(outcome.study, candidate, outcome.traffic, replica_rps, None)
+    return 2 * fleet.serving if fleet else math.inf
+
+
+def _latency(outcome: Outcome) -> _Remedy:
+    """Each target in turn is given the least value that works, while those still to come are out of the way."""
+    most = _most_replicas(outcome)
+
+    def works(settings: Settings) -> bool:
+        tried = _changed(outcome, settings)
+        return not _objects(tried, "latency") and not (tried.fleet and tried.fleet.serving > most)
+
+    targets = {
+        f"slo.{measure.removesuffix('_ms')}_p{percent}": ms / 1000
+        for (measure, percent), ms in outcome.study.slo.targets_ms.items()
+    }
+    settings = dict.fromkeys(targets, _DURATIONS[-1])
+    if not works(settings):
+        return _Remedy("", {})
+    for key, target_s in targets.items():
+        others = {name: value for name, value in settings.items() if name != key}
+        if works(others):
+            settings = others
+            continue
+        values = _above(_DURATIONS, parse_duration_s, target_s)
+        settings[key] = _least(values, lambda value: works(others | {key: value})) or settings[key]  # noqa: B023
+    return _raise(settings)
+
+
+def _quality(outcome: Outcome) -> _Remedy:
+    """The quality stage has tried each of these on its own row."""
+    if not outcome.candidate.build:
+        return _Remedy("", {})
+    rows = gates.quality_rows(outcome.study, outcome.candidate, outcome.verdicts)
+    pairs = (
+        setting.split("=") for setting in rows.loc[rows["verdict"] != "pass", "relax"].dropna() if setting
+    )
+    loosest_last = sorted(
+        pairs, key=lambda pair: parse_fraction(pair[1]) * (-1 if "at_least" in pair[0] else 1)
+    )
+    settings = dict(loosest_last)
+    with contextlib.suppress(InputError):  # the verdicts may be of other gates than the study's
+        if settings and not _objects(_changed(outcome, settings), "quality"):
+            return _Remedy(f"loosen {_to(settings)}", settings)
+    return _Remedy("", {})
+
+
+def _errors(outcome: Outcome) -> _Remedy:
+    shares = _above(_SHARES, parse_fraction, outcome.study.slo.error_rate)
+    return _raise(_raised(outcome, "errors", "slo.error_rate", shares))
+
+
+def _memory(outcome: Outcome) -> _Remedy:
+    candidate, place = outcome.candidate, _place(outcome)
+    assert candidate.memory and candidate.build
+    on_gpu = candidate.build.on_gpu if candidate.measured_here else candidate.offer.has_gpu
+    sizes = _above(_SIZES, parse_bytes, candidate.memory.needed_bytes)[:1]
+    settings = (
+        _raised(outcome, "memory", f"{place}.{'gpu_memory' if on_gpu else 'ram'}", sizes) if place else {}
+    )
+    return _Remedy(
+        f"use a {'GPU' if on_gpu else 'machine'} with {_spaced(''.join(settings.values()))} of memory",
+        settings,
+        False,
+    )
+
+
+def _availability(outcome: Outcome) -> _Remedy:
+    offer = outcome.candidate.offer
+    if offer.spot and not outcome.traffic.bulk:
+        return _Remedy(f"remove 'spot' from {offer.name}", {f"{_place(outcome)}.spot": "false"}, False)
+    longer = _above(_DURATIONS, parse_duration_s, outcome.study.availability.recovery_s or 0)
+    return _raise(_raised(outcome, "availability", "availability.recovery", longer))
+
+
+def _capacity(outcome: Outcome) -> _Remedy:
+    if not (job := outcome.traffic.bulk) or outcome.checks["capacity"].verdict != "fail":
+        return _Remedy("", {})
+    later = _above(_DURATIONS, parse_duration_s, 2 * outcome.candidate.cold_start_s.value, job.every_s)
+    return _raise(_raised(outcome, "capacity", "workload.bulk.deadline", later[:1]))
+
+
+_REMEDIES: dict[str, Callable[[Outcome], _Remedy]] = {
+    "self_hosted_only": lambda _: _Remedy("set self_hosted_only to false", {"self_hosted_only": "false"}),
+    "quality": _quality,
+    "errors": _errors,
+    "memory": _memory,
+    "latency": _latency,
+    "availability": _availability,
+    "capacity": _capacity,
+}
+
+
+def _remedies(outcome: Outcome) -> Iterator[tuple[str, _Remedy, Outcome]]:
+    """For each gate that objects: the user's own way out, a setting, and the outcome with all so far."""
+    for gate, remedy_for in _REMEDIES.items():
+        for _ in range(2):  # a spot machine may also be slow to recover
+            if not _objects(outcome, gate):
+                break
+            cure, remedy = outcome.checks[gate].cure, remedy_for(outcome)
+            outcome = _changed(outcome, remedy.settings) if remedy.settings else outcome
+            yield cure, remedy, outcome
+            if not remedy.settings:
+                break
+
+
+def _on_trust(outcome: Outcome) -> Settings:
+    unmeasured = [
+        gate
+        for gate, check in outcome.checks.items()
+        if check.verdict != "pass" and check.unmeasured and gate in get_args(get_args(GateName)[0])
+    ]
+    if not (unmeasured and (place := _place(outcome))):
+        return {}
+    settings = {f"{place}.assume": f"[{', '.join([*outcome.candidate.offer.assume, *unmeasured])}]"}
+    return settings if _changed(outcome, settings).verdict == "pass" else {}
+
+
+def _result(outcome: Outcome, priced: bool) -> str:
+    fleet = f"{outcome.replicas:,.0f} replica{'s' * (outcome.replicas > 1)}" if outcome.fleet else ""
+    price = f"for {show_usd(outcome.usd)} a month" if priced and np.isfinite(outcome.usd) else ""
+    terms = " ".join(filter(None, [fleet and f"with {fleet}", price]))
+    return f"It then passes{terms and f', {terms}'}."
+
+
+def advise(outcome: Outcome) -> Advice:
+    if outcome.verdict == "pass":
+        return Advice()
+    sentences, settings, priced, tried = [], Settings(), True, outcome
+    for cure, remedy, tried in _remedies(outcome):  # noqa: B007
+        sentences.append(cure)
+        if remedy.settings:
+            sentences.append(
+                f"Or {remedy.words}." if cure else f"{remedy.words[0].upper()}{remedy.words[1:]}."
+            )
+            settings, priced = settings | remedy.settings, priced and remedy.priced
+    if tried.verdict == "pass":
+        sentences.append(_result(tried, priced))
+    else:
+        sentences += [
+            check.cure for check in tried.checks.values() if check.verdict != "pass" and check.unmeasured
+        ]
+        trust = _on_trust(tried)
+        for gates_named in trust.values():
+            sentences.append(
+                f"Or take it on trust, with 'assume: {gates_named}' on {outcome.candidate.offer.name}."
+            )
+        settings = settings | trust if trust else {}
+    words = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+    return Advice(" ".join(dict.fromkeys(filter(None, sentences))), shlex.join(words))

@@ -1,0 +1,105 @@
+"""The tables that let a reader check the simulation: against real runs, against load, and memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from evalkit.core.stats import Interval, quantile_interval
+from evalkit.stages.cost.capacity.builds import Build
+from evalkit.stages.cost.capacity.engines import MEASURES, PERCENTILES, Service, latencies_ms, percentiles
+from evalkit.stages.cost.capacity.load_tests import LOAD_TESTS, replay_trials
+from evalkit.stages.cost.capacity.memory import fitting_together
+from evalkit.stages.cost.capacity.sizing import SIMULATED_REQUESTS, saturated_rps
+from evalkit.stages.cost.capacity.traffic import APART_S, Traffic
+from evalkit.stages.cost.decision.candidates import Candidate
+
+_LOADS = (0.02, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+_COMPARED = (
+    "variant machine scenario offered_rps metric measured low high predicted predicted_low predicted_high "
+    "error n held_out"
+)
+
+
+def _compared(build: Build, service: Service, scenario: str) -> Iterator[tuple[Any, ...]]:
+    requests = build.requests[build.requests["scenario"] == scenario]
+    answered, held_out = requests[requests["status"] == "ok"], scenario in LOAD_TESTS
+    if answered.empty:
+        return
+    if not held_out:  # one client's requests never overlap, however slow the simulation takes them to be
+        requests = answered.assign(trial=0, arrival_s=APART_S * np.arange(len(answered)))
+    where = (
+        build.variant.name,
+        build.machine,
+        scenario,
+        requests["offered_rps"].mean() if held_out else np.nan,
+    )
+    replays = [replay_trials(engine, requests) for engine in service.engines]
+    for measure in MEASURES if build.context.generates else ("latency_ms",):
+        values, simulated = answered[measure].to_numpy(float), [replay[measure] for replay in replays]
+        if np.isnan(values).all() or np.isnan(simulated[0]).all():
+            continue
+        figures = {
+            f"p{percent}": (measured, np.nanpercentile(simulated, percent, axis=1))
+            for percent in PERCENTILES
+            if np.isfinite((measured := quantile_interval(values, percent / 100)).value)
+        }
+        # Too few requests for a median can still be compared, since both sides had the very same ones.
+        mean = Interval(np.nanmean(values), np.nan, np.nan), np.nanmean(simulated, axis=1)
+        for name, (measured, predicted) in (figures or {"mean": mean}).items():
+            error = predicted[0] / measured.value - 1 if measured.value else np.nan
+            ends = predicted.min(), predicted.max()
+            yield *where, f"{measure}_{name}", *measured, predicted[0], *ends, error, len(answered), held_out
+
+
+def predicted_against_measured(builds: list[Build]) -> pd.DataFrame:
+    """The load tests, which the fit never saw, beside the simulation of the same arrivals.
+
+    Where they are missing, as for a bulk job, `single` stands in, with `held_out` false.
+    """
+    rows: list[tuple[Any, ...]] = []
+    for build in builds:
+        if service := build.service:
+            tests = [row for scenario in LOAD_TESTS for row in _compared(build, service, scenario)]
+            rows += tests or _compared(build, service, "single")
+    return pd.DataFrame(rows, columns=_COMPARED.split())
+
+
+def latency_against_load(builds: list[Build], traffic: Traffic) -> pd.DataFrame:
+    """One replica of each measured variant, on random arrivals of the workload's sizes."""
+    rows = []
+    for build in builds:
+        own = traffic.of(build.variant.name)
+        if not build.service or np.isnan(capacity := saturated_rps(build.service.likely, own)):
+            continue
+        for load in _LOADS:
+            steady = Traffic(load * capacity, load * capacity, 1.0, own.lengths, seed=traffic.seed)
+            stream = steady.streams(1, SIMULATED_REQUESTS["simulated"])["peak"]
+            found = percentiles(latencies_ms(build.service.likely, stream))
+            figures = {f"{measure}_p{percent}": value for (measure, percent), value in found.items()}
+            where = {"variant": build.variant.name, "machine": build.machine}
+            rows.append(where | {"load": load, "offered_rps": load * capacity} | figures)
+    return pd.DataFrame(rows)
+
+
+def memory_fit(candidates: list[Candidate]) -> pd.DataFrame:
+    """A row for each candidate of known size. `together` marks the most that one machine holds at once."""
+    rows = []
+    for candidate in candidates:
+        if not (fit := candidate.memory):
+            continue
+        offer = candidate.offer.name
+        alongside = {
+            each.name: each.memory for each in candidates if each.memory and each.offer.name == offer
+        }
+        known = np.isfinite(fit.available_bytes)
+        rows.append(
+            {"candidate": candidate.name, "variant": candidate.variant, "offer": offer}
+            | fit._asdict()
+            | {
+                "fits": bool(fit.needed_bytes <= fit.available_bytes) if known else None,
+                "together": candidate.name in fitting_together(alongside) if known else None,
+            }
+        )
+    return pd.DataFrame(rows)

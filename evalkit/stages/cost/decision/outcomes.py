@@ -1,0 +1,311 @@
+"""One candidate at one traffic: its fleet, its bill and its verdict."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from evalkit.core.stats import Interval
+from evalkit.stages.cost.capacity import sizing
+from evalkit.stages.cost.capacity.engines import Engine, Percentiles
+from evalkit.stages.cost.capacity.load_tests import NEAR, Failures, LoadTest, failures_in, tests_up_to
+from evalkit.stages.cost.capacity.sizing import SIMULATED_REQUESTS, whole
+from evalkit.stages.cost.capacity.traffic import Traffic
+from evalkit.stages.cost.decision import gates
+from evalkit.stages.cost.decision.candidates import Candidate
+from evalkit.stages.cost.decision.gates import Check, Verdict
+from evalkit.stages.cost.decision.timed_lengths import Gap, length_gap
+from evalkit.stages.cost.pricing import billing, scale_to_zero
+from evalkit.stages.cost.pricing.billing import Fleet
+from evalkit.stages.cost.pricing.scale_to_zero import ColdStarts
+from evalkit.study import Study
+
+
+def size_fleet(
+    study: Study, candidate: Candidate, traffic: Traffic, replica_rps: float, engine: Engine | None
+) -> Fleet | None:
+    """For the load, and with an `engine` for latency too. None for a hosted API or an unknown capacity."""
+    if candidate.offer.by_the_token or np.isnan(replica_rps):
+        return None
+    per_machine, utilization = candidate.replicas_per_machine, study.max_utilization
+    if traffic.bulk:  # nobody waits for one answer, so machines run flat out once they have started
+        utilization = 1 - np.nan_to_num(candidate.cold_start_s.value) / traffic.bulk.deadline_s
+        if utilization <= 0:
+            return None
+
+    load = traffic.peak_rps / (replica_rps * utilization)
+    enough: int | None = whole(load)
+    if engine and candidate.service and not traffic.bulk:
+        size = SIMULATED_REQUESTS[candidate.service.evidence]
+        enough = sizing.fewest_replicas(engine, traffic, study.slo.targets_ms, whole(load), size)
+    serving = enough or whole(load)
+    demand = (load if serving == whole(load) else serving) / per_machine
+    machines = whole(demand) + study.availability.spares
+    if study.availability.after_failure:
+        machines = max(machines, whole(demand * study.availability.after_failure) + 1)
+    return Fleet(machines, serving, demand, replica_rps * per_machine, enough is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Each figure is worked out when it is first asked for, since a sweep over traffic needs few of them."""
+
+    study: Study = field(repr=False)
+    candidate: Candidate
+    workload: Traffic = field(repr=False)  # the same for every candidate
+    verdicts: pd.DataFrame = field(repr=False)  # gates.csv
+    quality: Check | None
+
+    def at(self, workload: Traffic | None = None, study: Study | None = None) -> "Outcome":
+        return replace(self, study=study or self.study, workload=workload or self.workload)
+
+    @property
+    def traffic(self) -> Traffic:
+        """The workload, with this variant's own answers."""
+        return self.workload.of(self.candidate.variant)
+
+    @property
+    def replica_rps(self) -> float:
+        """The load on each replica at the peak. A hosted API takes all of it."""
+        return self.traffic.peak_rps / (self.fleet.serving if self.fleet else 1)
+
+    @cached_property
+    def tests(self) -> list[LoadTest]:
+        """The real tests that bear on this load."""
+        build = self.candidate.build
+        if not (build and self.candidate.measured_here):
+            return []
+        return tests_up_to(build.tests, self.replica_rps, self.traffic.bulk is not None)
+
+    @cached_property
+    def failures(self) -> Failures:
+        return failures_in(self.tests, self.study.slo.error_rate)
+
+    @cached_property
+    def gap(self) -> Gap | None:
+        targets, memo = self.study.slo.targets_ms, self.traffic.lengths.memo
+        if (key := ("gap", self.candidate, *targets)) not in memo:
+            memo[key] = length_gap(self.candidate, self.traffic.lengths, targets)
+        return memo[key]
+
+    @property
+    def untimed(self) -> bool:
+        """Whether it is only for want of timings at these lengths that it does not pass."""
+        return bool(self.gap and self.gate and self.checks[self.gate].reason == self.gap.reason)
+
+    @property
+    def _like_tests(self) -> list[LoadTest]:
+        """Those whose requests were no longer than the workload's, so that a slow one counts against it."""
+        served = self.traffic.lengths.served(self.candidate.context)
+        most = 2 * (served.input_tokens + served.output_tokens) + 16
+        return [test for test in self.tests if not len(test.sizes) or test.sizes.sum(axis=1).mean() <= most]
+
+    def _fleet_with(self, engine: Engine | None) -> Fleet | None:
+        replica_rps = self.candidate.offer.capacity_rps or np.nan
+        if engine and np.isnan(replica_rps):
+            replica_rps = sizing.saturated_rps(engine, self.traffic) * self.candidate.usable
+        return size_fleet(self.study, self.candidate, self.traffic, replica_rps, engine)
+
+    @cached_property
+    def fleet(self) -> Fleet | None:
+        """Where only the fast end of the speed's interval meets the target, the fleet that it would need."""
+        service = self.candidate.service
+        likely = self._fleet_with(service.likely if service else None)
+        if service and likely and not likely.meets_target:
+            fast = self._fleet_with(service.fast)
+            if fast and fast.meets_target and fast.machines > likely.machines:
+                return fast._replace(machine_rps=likely.machine_rps, meets_target=False)
+        return likely
+
+    @cached_property
+    def fleet_range(self) -> tuple[Fleet | None, Fleet | None]:
+        """The smallest and the largest that the speed's interval allows. A slow end that misses the target
+        has no fleet."""
+        if not (self.fleet and (service := self.candidate.service)):
+            return self.fleet, self.fleet
+        fast, slow = self._fleet_with(service.fast), self._fleet_with(service.slow)
+        if slow and not slow.meets_target and fast and fast.meets_target:
+            slow = None
+        return (
+            fast if fast and fast.machines <= self.fleet.machines else self.fleet,
+            slow if not slow or slow.machines >= self.fleet.machines else self.fleet,
+        )
+
+    @cached_property
+    def usd(self) -> float:
+        """A month."""
+        if self.candidate.offer.by_the_token:
+            return billing.token_usd(self.candidate, self.traffic).value
+        return billing.fleet_usd(self.candidate, self.traffic, self.fleet) if self.fleet else np.nan
+
+    @cached_property
+    def usd_range(self) -> Interval:
+        if self.candidate.offer.by_the_token:
+            return billing.token_usd(self.candidate, self.traffic)
+        low, high = (
+            billing.fleet_usd(self.candidate, self.traffic, fleet, end) if fleet else np.nan
+            for end, fleet in enumerate(self.fleet_range)
+        )
+        return Interval(self.usd, float(np.minimum(low, self.usd)), float(np.maximum(high, self.usd)))
+
+    @property
+    def exact(self) -> bool:
+        """Whether its cost is a count of machines times their price, with no range."""
+        return not self.candidate.offer.by_the_token and self.usd_range.low == self.usd_range.high
+
+    @cached_property
+    def cold(self) -> ColdStarts | None:
+        """Where the offer scales to zero. With an unknown cold start, only the share means anything."""
+        if not (self.candidate.offer.scale_to_zero and self.fleet) or self.traffic.bulk:
+            return None
+        return self._cold_starts(self.fleet, np.nan_to_num(self.candidate.cold_start_s.value))
+
+    def _cold_starts(self, fleet: Fleet, start_s: float) -> ColdStarts:
+        awake_s = billing.awake_s(self.candidate, fleet)
+        return scale_to_zero.cold_starts(self.traffic, awake_s, max(start_s, 1e-6), fleet.machine_rps)
+
+    @cached_property
+    def latency_ms(self) -> Percentiles:
+        """In the worst period, without the spares."""
+        service, fleet = self.candidate.service, self.fleet
+        if not (service and fleet) or self.traffic.bulk:
+            timed = {} if self.gap and self.gap.longer else self.candidate.timed_ms
+            return {key: figure.value for key, figure in timed.items()}
+        size = SIMULATED_REQUESTS[service.evidence]
+        periods = [sizing.worst_latency(service.likely, self.traffic, fleet.serving, size)]
+        if self.cold:
+            periods.append(scale_to_zero.with_cold_starts(service, self.traffic, fleet.serving, self.cold))
+        return sizing.worst(periods)
+
+    def _latency_from_cold(self, fleet: Fleet, share: float) -> Check | None:
+        """None if the waits for a start keep within the targets, also at the long end of its interval."""
+        candidate, targets = self.candidate, self.study.slo.targets_ms
+        start_s, *ends_s = candidate.cold_start_s
+        if np.isnan(start_s):
+            reason = f"{share:.1%} of requests wait for a cold start of unknown length."
+            return Check(
+                "inconclusive", reason, f"Give {candidate.offer.name} a 'cold_start'.", unmeasured=True
+            )
+        likely, short, long = (
+            scale_to_zero.with_cold_starts(
+                candidate.service, self.traffic, fleet.serving, self._cold_starts(fleet, each)
+            )
+            for each in np.nan_to_num([start_s, *ends_s], nan=start_s)
+        )
+        when = f"With {share:.1%} of requests waiting for a cold start"
+        if sizing.misses(short, targets) and (failure := gates.too_slow(when, likely, targets)):
+            return failure._replace(cure="Keep it up for longer.")
+        if sizing.misses(long, targets):
+            reason = f"{when}, it is too close to the latency target to tell."
+            return Check("inconclusive", reason, "Keep it up for longer.")
+        return None
+
+    def _latency(self) -> Check | None:
+        """The gravest of what speaks against it: alone, under load, and from cold."""
+        candidate, fleet = self.candidate, self.fleet
+        check = gates.latency(self.study, candidate, self.traffic, self.tests, self.gap)
+        if not (check and fleet) or check.verdict == "fail":
+            return check
+        found = [check]
+        if self.cold and self.cold.share:
+            found += filter(None, [self._latency_from_cold(fleet, self.cold.share)])
+        if candidate.evidence != "estimated" and (check.verdict == "pass" or check.unmeasured):
+            if not fleet.meets_target:
+                reason = "An idle replica only just meets the target, and no fleet of a sensible size does."
+                found.append(Check("fail", reason, "", 1.0))
+            elif candidate.service and not self.traffic.bulk:
+                found += filter(
+                    None, [gates.under_load(self.study, candidate, self._like_tests, self.replica_rps)]
+                )
+        return min(found, key=lambda each: (each.verdict != "fail", each.verdict == "pass", each.unmeasured))
+
+    @cached_property
+    def checks(self) -> dict[str, Check]:
+        """The gates that apply, in order. `assume` stands in only for what was never measured."""
+        study, candidate, traffic = self.study, self.candidate, self.traffic
+        overloads = (t for t in self._like_tests if t.overloaded and t.offered_rps <= NEAR * self.replica_rps)
+        checks = {
+            "self_hosted_only": gates.self_hosted(study, candidate),
+            "quality": self.quality,
+            "errors": gates.errors(study, candidate, traffic, self.failures),
+            "memory": gates.memory(candidate),
+            "latency": self._latency(),
+            "availability": gates.availability(study, candidate, traffic),
+            "capacity": gates.capacity(candidate, traffic, bool(self.fleet), self.gap, next(overloads, None)),
+        }
+        return {
+            gate: check._replace(verdict="pass", assumed=True)
+            if check.unmeasured and gate in candidate.offer.assume
+            else check
+            for gate, check in checks.items()
+            if check
+        }
+
+    @property
+    def assumed(self) -> list[str]:
+        return [gate for gate, check in self.checks.items() if check.assumed]
+
+    @property
+    def measured(self) -> bool:
+        """Whether its variant was run on this very offer."""
+        build = self.candidate.build
+        return bool(build and self.candidate.measured_here and not build.error)
+
+    @cached_property
+    def gate(self) -> str | None:
+        """The first that failed, else the first that is unsettled."""
+        order = ((gate, check) for gate, check in self.checks.items() if check.verdict != "pass")
+        return min(order, key=lambda entry: entry[1].verdict != "fail", default=(None,))[0]
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.checks[self.gate].verdict if self.gate else "pass"
+
+    @property
+    def replicas(self) -> float:
+        return self.fleet.machines * self.candidate.replicas_per_machine if self.fleet else np.nan
+
+    @property
+    def capacity_rps(self) -> float:
+        return self.fleet.machines * self.fleet.machine_rps if self.fleet else np.nan
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        """The Contract's order: cost, headroom, memory. Without a price, replicas stand in for cost."""
+        priced, memory = np.isfinite(self.usd), self.candidate.memory
+        return (
+            not priced,
+            float(f"{self.usd:.10g}") if priced else np.nan_to_num(self.replicas, nan=np.inf),
+            -float(f"{np.nan_to_num(self.capacity_rps, nan=np.inf):.10g}"),
+            memory.needed_bytes if memory else np.inf,
+        )
+
+
+def assess(
+    study: Study, candidates: list[Candidate], traffic: Traffic, verdicts: pd.DataFrame
+) -> list[Outcome]:
+    """`verdicts` is gates.csv."""
+    return [
+        Outcome(study, each, traffic, verdicts, gates.quality(study, each, verdicts)) for each in candidates
+    ]
+
+
+def contenders(outcomes: list[Outcome]) -> list[Outcome]:
+    """Those that could be recommended at some traffic or target."""
+    return [
+        outcome
+        for outcome in outcomes
+        if outcome.candidate.evidence not in (None, "estimated")
+        and all(
+            outcome.checks.get(gate, gates.PASS).verdict == "pass"
+            for gate in ("self_hosted_only", "quality", "memory", "availability")
+        )
+    ]
+
+
+def passing(outcomes: list[Outcome]) -> list[Outcome]:
+    """The winner first."""
+    return sorted(
+        (outcome for outcome in outcomes if outcome.verdict == "pass"), key=lambda outcome: outcome.rank
+    )

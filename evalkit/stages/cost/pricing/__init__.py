@@ -1,0 +1,1 @@
+"""What a fleet or a hosted API costs."""

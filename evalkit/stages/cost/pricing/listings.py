@@ -1,0 +1,139 @@
+"""Offers, with what they take from price lists and llama-bench files filled in."""
+
+import datetime
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from evalkit.core.errors import InputError, suggest
+from evalkit.inputs.llama_bench import BenchTest, LlamaBench, read_llama_bench
+from evalkit.inputs.prices import CATALOG, Listing, read_price_list
+from evalkit.run import Run
+from evalkit.stages.cost.capacity.gpus import GPUS
+from evalkit.stages.cost.capacity.projection import gpu_of
+from evalkit.study import Offer, Study
+
+STALE_DAYS = 180
+MANIFEST_KEY = "listings"
+_PRICE_KEYS = {"price", "input_price", "output_price", "owned"}
+
+
+class Offers(NamedTuple):
+    machine: Offer
+    others: list[Offer]
+    benches: dict[str, LlamaBench]  # by offer
+    taken: dict[str, Any]  # what came from files, kept in the manifest so that the run folder stands alone
+
+    @property
+    def notes(self) -> list[str]:
+        """What was dropped or assumed in reading the price lists."""
+        return list(self.taken["notes"])
+
+
+@cache
+def _catalog() -> dict[str, Listing]:
+    listings = read_price_list(CATALOG).listings
+    return {name.partition("/")[2]: listing for name, listing in listings.items()} | listings
+
+
+def _filled(given: dict[str, Any], listing: Listing, where: str) -> Offer:
+    listing = dict(listing)
+    spot_price = listing.pop("spot_price", None)
+    if _PRICE_KEYS & given.keys():  # the list no longer vouches for the price
+        dropped = {"source", "date", "price", "owned"}
+        listing = {key: value for key, value in listing.items() if key not in dropped}
+    elif given.get("spot"):
+        if not spot_price:
+            raise InputError(f"{where}: '{given['catalog']}' has no spot price. Give one as 'price'.")
+        listing["price"] = spot_price
+    elif listing.get("price", "") is None:
+        raise InputError(
+            f"{where}: {listing['source']} lists '{given['catalog']}' with no price. Give the offer its own."
+        )
+    try:
+        return Offer.model_validate(listing | given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = ": ".join([*map(str, problem["loc"]), problem["msg"].replace("Value error, ", "")])
+        raise InputError(
+            f"{where}, from '{given.get('catalog')}' in {listing.get('source')}: {message}"
+        ) from None
+
+
+def _check(offer: Offer, given: dict[str, Any], study: Study, where: str) -> None:
+    names = [variant.name for variant in study.variants]
+    if offer.variant and names and offer.variant not in names:
+        raise InputError(f"{where}: there is no variant '{offer.variant}'. {suggest(offer.variant, names)}")
+    if (
+        offer.llama_bench
+        and names
+        and not (offer.variant and study.variant(offer.variant).runtime == "llama.cpp")
+    ):
+        raise InputError(
+            f"{where}: 'llama_bench' needs 'variant', the name of the GGUF variant that it timed."
+        )
+    speed_is_known = offer.capacity_rps or offer.llama_bench or offer.name == study.machine.name
+    if "gpu" in given and not speed_is_known and not gpu_of(offer):
+        raise InputError(
+            f"{where}: unknown GPU '{offer.gpu}'. {suggest(str(offer.gpu), map(str.lower, GPUS))} "
+            "For another, give 'gpu_memory', 'memory_bandwidth' and 'tflops', or a 'capacity'."
+        )
+
+
+def resolve_offers(study: Study, run: Run | None = None) -> Offers:
+    """Where a file is gone, what `run` took from it before serves instead."""
+    manifest = run.manifest if run else {}
+    kept = manifest.get(MANIFEST_KEY, {})
+    files = [Path(file) for file in study.price_lists]
+    present = [file for file in files if file.exists() or MANIFEST_KEY not in manifest]
+    listings, notes = dict(_catalog()), list[str]()
+    for price_list in map(read_price_list, reversed(present)):
+        listings |= price_list.listings
+        notes += price_list.notes
+    if present != files:
+        listings |= kept["prices"]
+        notes += kept.get("notes", [])
+
+    taken: dict[str, Any] = {"prices": {}, "llama_bench": {}, "notes": list(dict.fromkeys(notes))}
+    offers, benches = [], {}
+    for entry in (study.machine, *study.offers):
+        where = "machine" if entry is study.machine else f"offers.{entry.name}"
+        given = {**entry.dump(), "name": entry.name}
+        if entry.catalog:
+            if entry.catalog not in listings:
+                raise InputError(
+                    f"{where}: no price list has '{entry.catalog}'. "
+                    f"{suggest(entry.catalog, get_close_matches(entry.catalog, listings, n=8, cutoff=0))}"
+                )
+            taken["prices"][entry.catalog] = listings[entry.catalog]
+        offer = (
+            _filled(given, listings[entry.catalog], where) if entry.catalog else Offer.model_validate(given)
+        )
+        if entry is study.machine and offer.by_the_token:
+            raise InputError(f"machine: '{entry.catalog}' is a hosted API. List it under 'offers'.")
+        _check(offer, {} if entry.name in manifest.get("hardware", {}) else given, study, where)
+        if file_name := offer.llama_bench:
+            key = f"{offer.variant}:{file_name}"
+            if not Path(file_name).exists() and key in kept.get("llama_bench", {}):
+                hardware, parameters, tests = kept["llama_bench"][key]
+                bench = LlamaBench(hardware, parameters, [BenchTest(*test) for test in tests])
+            else:
+                precision = (
+                    study.variant(offer.variant).precision if study.variants and offer.variant else None
+                )
+                bench = read_llama_bench(Path(file_name), precision)
+            benches[offer.name] = taken["llama_bench"][key] = bench
+        offers.append(offer)
+    return Offers(offers[0], offers[1:], benches, taken)
+
+
+def price_note(offer: Offer) -> str | None:
+    """A price from a list is flagged if it has no date, and any price if its date is old."""
+    if offer.date and (days := (datetime.date.today() - offer.date).days) > STALE_DAYS:
+        return f"The price of {offer.name} is from {offer.date}, {days} days ago. Check it."
+    if offer.catalog and offer.source and not offer.date:
+        return f"The price of {offer.name} has no date. Check it."
+    return None

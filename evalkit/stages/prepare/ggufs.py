@@ -1,0 +1,121 @@
+"""Making GGUF files. Each is cached under the hash of what it is made from."""
+
+import errno
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evalkit.core.errors import StageError
+from evalkit.core.files import cached_file, digest, file_sha256
+from evalkit.core.progress import Report
+from evalkit.inputs.sets import read_corpus
+from evalkit.models import converter
+from evalkit.models.checkpoint import text_config
+from evalkit.models.gguf_file import gguf_sha256, read_header
+from evalkit.models.importance import read_importance
+from evalkit.models.source import Source
+from evalkit.runtimes import worker
+from evalkit.runtimes.build import Build
+from evalkit.study import Study, Variant
+
+UNQUANTIZED = ("f32", "f16", "bf16")
+_QUANTIZE = "evalkit.runtimes.llamacpp.quantizer:quantize"
+_SHARPNESS = 32
+
+
+def _write(task: str, target: Path, **arguments: Any) -> None:
+    """Run a task that writes `target`. llama.cpp does not say so when the disk is full, so a write is tried."""
+    try:
+        worker.call(task, target=target, **arguments)
+    except StageError:
+        try:
+            with target.open("ab") as file:
+                file.write(bytes(2**20))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StageError(
+                    f"{error.strerror} for {target.parent}. Free some space, or point EVALKIT_CACHE at another "
+                    "disk; the same command then resumes."
+                ) from None
+        raise
+
+
+def converted(source: Source, study: Study, precision: str = "f16") -> Path:
+    """The checkpoint as an unquantized GGUF. A GGUF is returned as it is."""
+    if source.header:
+        return source.fetch()
+
+    def convert(target: Path) -> None:
+        _write(
+            "evalkit.models.converter:convert",
+            target,
+            converter=converter.locate(study.llama_cpp_source),
+            checkpoint=source.fetch(),
+            precision=precision,
+            trust_remote_code=study.trust_remote_code,
+        )
+        if source.shape.task == "classify" and text_config(source.fetch()).get("model_type") == "distilbert":
+            _restore_relu(target, precision)
+
+    own_converter = converter.local_source(study.llama_cpp_source)
+    made_by = own_converter if own_converter and own_converter.is_dir() else converter.version()
+    return cached_file("gguf", f"{digest(source.sha256(), made_by)}-{precision}.gguf", convert)
+
+
+def _restore_relu(path: Path, precision: str) -> None:
+    """DistilBERT's head has a ReLU, which llama.cpp lacks and would replace with tanh.
+
+    gelu(k x) / k approaches relu(x) as k grows, so the head is given a GELU between scaled weights. The file
+    then gives the original's scores in llama-server too.
+    """
+    tensors = read_header(path).tensors
+    for name, factor in {
+        "cls.weight": _SHARPNESS,
+        "cls.bias": _SHARPNESS,
+        "cls.output.weight": 1 / _SHARPNESS,
+    }.items():
+        tensor = tensors[name]
+        dtype = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}[tensor.type.name]
+        values = np.memmap(path, dtype, "r+", tensor.offset, tensor.shape)
+        if dtype is np.uint16:  # bf16 is the upper half of a float32
+            values[:] = ((values.astype(np.uint32) << 16).view(np.float32) * np.float32(factor)).view(
+                np.uint32
+            ) >> 16
+        else:
+            values *= factor
+        values.flush()
+    copy = path.with_suffix(".copy.partial")
+    try:
+        _write(
+            _QUANTIZE, copy, source=path, precision=precision, metadata={"bert.classifier.activation": "gelu"}
+        )
+        copy.replace(path)
+    finally:
+        copy.unlink(missing_ok=True)
+
+
+def importance(variant: Variant, base: Build, report: Report) -> Path | None:
+    if not variant.calibration:
+        return Path(variant.imatrix) if variant.imatrix else None
+    text, windows = read_corpus(variant.calibration), variant.calibration_windows
+
+    def calibrate(target: Path) -> None:
+        task = "evalkit.runtimes.llamacpp.quantizer:calibrate"
+        for fraction in worker.stream(task, build=base, text=text, windows=windows, target=target):
+            report(fraction)
+
+    return cached_file(
+        "gguf", f"{digest(gguf_sha256(Path(base.path)), text, windows)}-imatrix.gguf", calibrate
+    )
+
+
+def quantized(base: Path, precision: str, imatrix: Path | None) -> Path:
+    if imatrix and not read_importance(imatrix).keys() & read_header(base).tensors.keys():
+        raise StageError(f"{imatrix} names none of this model's tensors, so it was made for another model.")
+
+    def quantize(target: Path) -> None:
+        _write(_QUANTIZE, target, source=base, precision=precision, imatrix=imatrix)
+
+    key = digest(gguf_sha256(base), imatrix and file_sha256(imatrix), converter.version())
+    return cached_file("gguf", f"{key}-{precision}.gguf", quantize)

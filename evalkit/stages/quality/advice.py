@@ -1,0 +1,87 @@
+"""What would settle a gate that is too close to tell: how many more items, and whether the set has them."""
+
+from math import ceil, floor, isnan, log10, nan
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from evalkit.core.stats import Interval
+from evalkit.core.stats.interval import TAIL
+
+MOST_GROWTH = 100  # an estimate at the very bound would call for endless items
+# New items move the estimate too, and without room for that a count would settle the gate only half of the
+# time. This is the normal quantile of 80% over that of an interval's end.
+_LUCK = 0.84 / 1.96
+
+
+class Supply(NamedTuple):
+    """The items of a set, for one variant."""
+
+    name: str
+    scored: float
+    total: float  # before `limit`; NaN where that is unknown
+    noun: str
+
+    @classmethod
+    def of(cls, name: str, figures: pd.DataFrame) -> "Supply":
+        noun = "window" if (figures["metric"] == "perplexity").any() else "item"
+        return cls(name, figures["n"].min(), figures["total"].max(), noun)
+
+    def counted(self, count: float, more: str = "") -> str:
+        return f"{count:,.0f} {more}{self.noun}{'' if count == 1 else 's'}"
+
+
+class Advice(NamedTuple):
+    outlook: str
+    cure: str
+    items_needed: float = nan
+
+
+def for_an_interval(supply: Supply) -> Advice:
+    outlook = f"There are too few {supply.noun}s for an interval."
+    if supply.total <= supply.scored:
+        return Advice(outlook, f"Add data to {supply.name}, which has only {supply.counted(supply.total)}.")
+    has = "" if isnan(supply.total) else f", which has {supply.counted(supply.total)},"
+    return Advice(outlook, f"Raise 'limit' for {supply.name}{has} and run it again.")
+
+
+def to_settle(figure: Interval, bound: float, ceiling: bool, row: pd.Series, supply: Supply) -> Advice:
+    """For an interval that spans the bound, if the truth is where the estimate is."""
+    growth = _growth(figure, bound, ceiling, row)
+    more = max(row["n"] * (growth - 1), 1)
+    step = 10 ** max(floor(log10(more)) - 1, 0)
+    needed = ceil(more / step) * step
+    count, limit = supply.counted(needed, "more "), supply.scored + needed
+    if growth == MOST_GROWTH:
+        outlook = f"The estimate lies at the bound: it would take {count} or far more to settle."
+        return Advice(
+            outlook, "The estimate lies at the bound, so more data is unlikely to settle it.", needed
+        )
+    lean = f"It leans to a {'pass' if (figure.value < bound) == ceiling else 'fail'}"
+    outlook = f"{lean}, and about {count} would probably settle it"
+    again = f"set 'limit' to {limit:.0f} for {supply.name} and run it again"
+    if isnan(supply.total):
+        cure = f"{lean}. To settle it, {again}, if the set has that many {supply.noun}s."
+        return Advice(f"{outlook}, if the set has that many.", cure, needed)
+    has = supply.counted(supply.total)
+    if limit <= supply.total:
+        return Advice(f"{outlook}; the set has {has}.", f"{lean}. To settle it, {again}.", needed)
+    lacking = supply.counted(limit - supply.total, "more ")
+    cure = f"{lean}, but {supply.name} has only {has}. To settle it, add about {lacking}, {again}."
+    return Advice(f"{outlook}, but the set has only {has} in all.", cure, needed)
+
+
+def _growth(figure: Interval, bound: float, ceiling: bool, row: pd.Series) -> float:
+    """By what factor the items must grow. Scatter shrinks with its root, and what was not drawn faster."""
+    gap = abs(bound - figure.value)
+    upward = bound > figure.value if gap else ceiling
+    reach = figure.high - figure.value if upward else figure.value - figure.low
+    unseen = row["unseen"] if pd.notna(row["unseen"]) else 0
+    scatter = np.sqrt(max(reach**2 - unseen**2, 0))
+    factors = np.geomspace(1, MOST_GROWTH, 1000)
+    share = max(1 - TAIL ** (1 / row["n"]), unseen if unseen < 1 else 0)  # larger where items come in groups
+    unseen_then = unseen * (1 - (1 - share) ** (1 / factors)) / share
+    luck = _LUCK * scatter * np.sqrt(factors - 1) / factors
+    enough = np.hypot(scatter / np.sqrt(factors), unseen_then) + luck < gap
+    return float(factors[enough.argmax()]) if enough.any() else MOST_GROWTH

@@ -1,0 +1,190 @@
+"""A loaded variant under a clock: it makes requests of the workload's sizes, and runs trials with them."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from evalkit.runtimes.build import Build, runtime_class
+from evalkit.runtimes.protocols import SILENT_TOKENS, Prompt, Request, Server, Trial
+from evalkit.stages.speed import telemetry
+from evalkit.stages.speed.measurement import Course, Plan, Result
+from evalkit.stages.speed.prompts import NONCE_WORDS, Prompts
+
+if TYPE_CHECKING:
+    from evalkit.runtimes.targets import Target
+
+NO_ANSWER = (
+    "It spent the whole token limit on reasoning, and gave no answer. Name a generate set as workload.prompts, "
+    "so that its natural answers are timed, or count the reasoning in workload.output_tokens."
+)
+_REASONING_LIMIT = 4096  # tokens, where the set allows no more
+_PICKS_APART = 167  # each round starts at another of the user's prompts
+_SIZED_BY_US = ("cold_start", "probe", "concurrency_sweep")  # they measure the server, whatever it says
+
+
+class Bench:
+    def __init__(self, target: "Target", plan: Plan, course: Course, spawned_at: float) -> None:
+        self.plan, self.course, self.spawned_at = plan, course, spawned_at
+        self.deadline = spawned_at + course.left_s
+        self.random = np.random.default_rng([plan.seed, course.round])  # the same sizes for every variant
+        self._picks = itertools.count(course.round * _PICKS_APART)
+        self.local, self.encodes = isinstance(target, Build), target.task != "generate"
+        self.gpu = isinstance(target, Build) and target.device == "cuda"
+        self.figures: dict[str, float] = {}
+        self.threads = course.threads or (plan.thread_counts[-1],) * 2
+        self.model: Any
+        if isinstance(target, Build):
+            loader, started = runtime_class(target), time.time()
+            self.model = loader(target, self.threads[1])
+            self.model.set_threads(*self.threads)
+            self.server: Server = self.model.engine(plan.engine)
+            self.figures = {"process_start_s": started - spawned_at, "load_s": time.time() - started}
+            self.prompts = Prompts(lambda text: len(self.model.tokenize(text)), cached_elsewhere=False)
+        else:
+            self.server = self.model = target.connect()
+            self.prompts = Prompts(self._tokens_at_server, cached_elsewhere=True)
+
+    def _tokens_at_server(self, text: str) -> int:
+        trial = self.server.serve([Request(text, 16, 1)], concurrency=1, send_s=1, limit_s=self.left_s())
+        return next((timing.input_tokens for timing in trial.timings), 16)
+
+    def left_s(self) -> float:
+        return max(self.deadline - time.time(), 1.0)
+
+    def sized(
+        self, sizes: Sequence[Sequence[int]] | np.ndarray, arrivals_s: Sequence[float] | np.ndarray = ()
+    ) -> list[Request]:
+        times = arrivals_s if len(arrivals_s) else np.zeros(len(sizes))
+        return [
+            Request(
+                self.prompts.synthetic(int(tokens)),
+                int(tokens),
+                0 if self.encodes else max(int(out), 1),
+                float(at),
+            )
+            for (tokens, out), at in zip(sizes, times, strict=True)
+        ]
+
+    def of_rows(self, rows: np.ndarray, arrivals_s: Sequence[float] | np.ndarray = ()) -> list[Request]:
+        """The requests of these rows of the load profile."""
+        times = arrivals_s if len(arrivals_s) else np.zeros(len(rows))
+        return [self._request(int(row), float(at)) for row, at in zip(rows, times, strict=True)]
+
+    def _request(self, row: int, arrival_s: float) -> Request:
+        tokens, outputs = map(int, self.plan.profile.sizes[row])
+        limit = self._answer_limit(tokens) if self.course.natural else max(outputs, 1)
+        return Request(self._prompt(row, tokens), tokens, 0 if self.encodes else limit, arrival_s)
+
+    def _answer_limit(self, input_tokens: int) -> int:
+        assert self.plan.profile.prompts
+        limit = max(self.plan.profile.prompts.answer_limit, _REASONING_LIMIT * self.course.reasons)
+        return max(min(limit, self.plan.engine.context - input_tokens - 2 * NONCE_WORDS), 1)
+
+    def _prompt(self, row: int, tokens: int) -> Prompt:
+        """A server may end its answer to random words at once, so it gets the user's own, padded to length."""
+        own = self.plan.profile.prompts
+        if own and own.rows is not None:
+            return self.prompts.own(own.texts[own.rows[row]])
+        if own and not self.local and not self.encodes and (own.named or self.course.natural):
+            pick = next(self._picks) % len(own.texts)
+            lacking = tokens - round(own.tokens[pick] * self.course.tokens_per_planned)
+            if self.course.natural or lacking >= 0:
+                return self.prompts.own(own.texts[pick], lacking)
+        return self.prompts.synthetic(tokens)
+
+    def drawn(self, count: int, arrivals_s: Sequence[float] | np.ndarray = ()) -> list[Request]:
+        """With `arrivals_s` long requests may bunch up, as they do in real traffic."""
+        profile, most = self.plan.profile, self.plan.max_requests
+        if len(arrivals_s) and not self.plan.metered:
+            rows = self.random.integers(len(profile.population), size=most)
+        else:
+            rows = profile.spread_rows(most, self.random)
+        return self.of_rows(rows[:count], arrivals_s)
+
+    def most(self, seconds: float) -> int:
+        """More requests than could be sent in the time, without making thousands that will not be."""
+        known = max(self.course.capacities_rps, default=math.inf)
+        tokens = max(float(self.plan.profile.population[:, 0].mean()), 1)
+        return int(
+            min(
+                self.plan.max_requests,
+                max(500_000 / tokens, 16),
+                4 * known * seconds + 4 * self.plan.engine.slots,
+            )
+        )
+
+    def trial(
+        self,
+        scenario: str,
+        requests: list[Request],
+        concurrency: int | None,
+        send_s: float,
+        grace_s: float = math.inf,
+        **settings: float,
+    ) -> Result:
+        before = telemetry.read(self.gpu)
+        limit_s = min(send_s + grace_s, self.left_s())
+        extra = {"natural": True} if self.course.natural and scenario not in _SIZED_BY_US else {}
+        trial = self.server.serve(requests, concurrency=concurrency, send_s=send_s, limit_s=limit_s, **extra)
+        if scenario not in _SIZED_BY_US:
+            _hold_to_an_answer(trial, self.course.natural)
+        own = {"threads": self.threads[1], "batch_size": self.plan.engine.slots} if self.local else {}
+        named = {**own, **({"concurrency": concurrency} if concurrency else {}), **settings}
+        planned = [request.input_tokens for request in requests[: len(trial.timings)]]
+        return Result(scenario, named, trial, telemetry.since(before, self.gpu), planned)
+
+    def closed(
+        self,
+        scenario: str,
+        concurrency: int,
+        seconds: float,
+        make: Callable[[int], list[Request]] | None = None,
+        **settings: float,
+    ) -> Result:
+        """Sending stops early enough for the last wave of requests to end within the time."""
+        wave_s = concurrency / (max(self.course.capacities_rps, default=0) or math.inf)
+        requests = (make or self.drawn)(max(self.most(seconds), min(concurrency, self.plan.max_requests)))
+        return self.trial(scenario, requests, concurrency, max(seconds - wave_s, 0.01), **settings)
+
+    def short(self, tokens: int, outputs: int) -> tuple[int, int]:
+        context = self.plan.engine.context
+        return min(tokens, context if self.encodes else context // 2), min(outputs, context // 2)
+
+    def warm_up(self) -> None:
+        """The same small request twice. What the first takes longer is the warm-up, left out from here on."""
+        durations_s = []
+        for _ in range(2):
+            trial = self.trial("cold_start", self.sized([self.short(32, 2)]), 1, 1).trial
+            durations_s.append(trial.duration_s if all(t.status == "ok" for t in trial.timings) else math.nan)
+            self.figures.setdefault("cold_start_s", time.time() - self.spawned_at)
+        self.figures |= {
+            "first_request_s": durations_s[0],
+            "warm_up_s": max(durations_s[0] - durations_s[1], 0),
+        }
+
+    def choose_answers(self) -> None:
+        """Forced answers have the workload's lengths. But where a server bills whatever it says, or reasons
+        before it says anything, only its natural answers show what a request takes."""
+        course, own = self.course, self.plan.profile.prompts
+        if self.local or self.encodes or not own or not (own.named or self.plan.natural != "never"):
+            return
+        request = Request(self.prompts.own(own.texts[0]), own.tokens[0] + NONCE_WORDS, SILENT_TOKENS)
+        for timing in self.trial("probe", [request], 1, 1).trial.timings:
+            course.tokens_per_planned = max(timing.input_tokens - NONCE_WORDS, 1) / own.tokens[0]
+            course.reasons = timing.reasoned
+        course.natural = self.plan.natural == "always" or (course.reasons and self.plan.natural != "never")
+
+
+def _hold_to_an_answer(trial: Trial, natural: bool) -> None:
+    for timing in trial.timings:
+        if not timing.answered:
+            timing.status, timing.error = "failed", NO_ANSWER
+    lengths = [timing.output_tokens for timing in trial.timings if timing.status == "ok"]
+    for timing in trial.timings if natural else ():
+        if timing.status != "ok" and timing.answered:  # its limit says nothing of its length
+            timing.output_tokens = round(fmean(lengths or [0]))

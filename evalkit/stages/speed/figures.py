@@ -1,0 +1,148 @@
+"""From one variant's trials to its rows of speed.csv."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from evalkit.core.stats import UNKNOWN, Interval, proportion_interval, quantile_interval, repeat_interval
+from evalkit.core.units import show_number
+from evalkit.runtimes.protocols import Timing
+from evalkit.stages.speed.measurement import Result
+from evalkit.stages.speed.rates import capacity_rps, closed_rps, steady_rps, token_rates
+
+PERCENTILES = (50, 95, 99)
+TOO_FEW = "too few requests"
+Row = dict[str, Any]
+
+
+def row(metric: str, figure: Interval | float, count: int, **more: Any) -> Row:
+    interval = figure if isinstance(figure, Interval) else Interval(figure, np.nan, np.nan)
+    return {"metric": metric, **interval._asdict(), "n": count, "evidence": "measured", **more}
+
+
+def repeated(metric: str, values: Sequence[float], **more: Any) -> Iterator[Row]:
+    if known := [value for value in values if np.isfinite(value)]:
+        yield row(metric, repeat_interval(known), len(known), **more)
+
+
+def trial_rows(
+    results: Sequence[Result], targets_ms: dict[tuple[str, int], float], watts: float | None
+) -> list[Row]:
+    groups: dict[tuple[Any, ...], list[Result]] = defaultdict(list)
+    for result in results:
+        if result.scenario != "probe" and result.trial.timings:
+            groups[result.scenario, *sorted(result.settings.items())].append(result)
+    return [
+        {"scenario": group[0].scenario, **group[0].settings, **figure}
+        for group in groups.values()
+        for figure in _figures(group, targets_ms, watts)
+    ]
+
+
+def _figures(
+    group: list[Result], targets_ms: dict[tuple[str, int], float], watts: float | None
+) -> Iterator[Row]:
+    scenario = group[0].scenario
+    timings = [timing for result in group for timing in result.trial.timings]
+    served = [timing for timing in timings if timing.status == "ok"]
+    if scenario in ("single", "thread_sweep"):
+        yield from _token_rates(group, served)
+    if scenario == "thread_sweep":
+        return
+    open_loop = "offered_rps" in group[0].settings
+    # A closed loop's stragglers were cut off by the time budget. An open loop's may be its slowest requests.
+    behind = sum(timing.status == "unfinished" for timing in timings) if open_loop else 0
+    for measure in ("ttft_ms", "tpot_ms", "latency_ms"):
+        if values := [value for timing in served if np.isfinite(value := getattr(timing, measure))]:
+            for percentile in PERCENTILES:
+                level = percentile / 100 * (1 + behind / len(values))
+                figure = quantile_interval(values, level) if level < 1 else UNKNOWN
+                note = (
+                    (TOO_FEW if level < 1 else "requests were left unfinished")
+                    if np.isnan(figure.value)
+                    else None
+                )
+                yield row(f"{measure}_p{percentile}", figure, len(values), note=note)
+    if behind:
+        yield row("unfinished_rate", proportion_interval(behind, len(timings)), len(timings))
+    overloaded = open_loop and overload(group[0])
+    counted = [timing for timing in timings if overloaded or timing.status != "unfinished"]
+    if counted:
+        yield row("error_rate", proportion_interval(len(counted) - len(served), len(counted)), len(counted))
+    rate_of = capacity_rps if open_loop else steady_rps if scenario == "concurrency_sweep" else closed_rps
+    rates = [rate_of(result.trial) for result in group]
+    yield row(
+        "requests_per_s", repeat_interval(rates), len(served), note=overload(group[0]) if open_loop else None
+    )
+    if served and served[0].output_tokens:
+        mean_tokens = np.mean([timing.output_tokens for timing in served])
+        yield from repeated("output_tokens_per_s", [rate * mean_tokens for rate in rates])
+    if targets_ms and served:
+        good = sum(_meets(timing, targets_ms) for timing in served) / len(served)
+        yield from repeated("goodput_rps", [rate * good for rate in rates])
+    if scenario == "single":
+        for part in ("tokenize_ms", "detokenize_ms"):
+            yield from repeated(part, [getattr(timing, part) for timing in served])
+    if scenario == "bulk" and all(rates):
+        joules = [
+            result.usage.joules / (rate * result.trial.duration_s)
+            for result, rate in zip(group, rates, strict=True)
+        ]
+        if np.isfinite(joules).any():
+            yield from repeated("energy_j_per_request", joules)
+        elif watts:
+            yield from repeated("energy_j_per_request", [watts / rate for rate in rates], evidence="declared")
+
+
+def _token_rates(group: list[Result], served: list[Timing]) -> Iterator[Row]:
+    """Rounds are the repeats where there are enough, since requests within one share its noise."""
+    if any(result.trial.steps for result in group):
+        repeats = [token_rates(result.trial.steps) for result in group]
+        if len(group) < 3:
+            repeats = [token_rates(steps) for result in group for steps in _by_request(result.trial.steps)]
+    else:  # an endpoint: as its client sees them
+        repeats = [
+            (
+                1e3 * t.input_tokens / (t.ttft_ms if t.output_tokens else t.latency_ms),
+                1e3 / (t.tpot_ms or np.nan),
+            )
+            for t in served
+        ]
+    estimated = any(timing.counts_estimated for timing in served)
+    for metric, values in zip(
+        ("prefill_tokens_per_s", "decode_tokens_per_s"), zip(*repeats, strict=True), strict=False
+    ):
+        yield from repeated(metric, values, evidence="estimated" if estimated else "measured")
+
+
+def _by_request(steps: list[dict[str, float]]) -> list[list[dict[str, float]]]:
+    """One client's steps, parted where a prompt starts."""
+    starts = [
+        i
+        for i, step in enumerate(steps)
+        if step["prefill_depth"] == step["prefill_tokens"] ** 2 // 2 and step["prefill_tokens"]
+    ]
+    return [steps[start:end] for start, end in zip(starts, [*starts[1:], len(steps)], strict=False)]
+
+
+def _meets(timing: Timing, targets_ms: dict[tuple[str, int], float]) -> bool:
+    """Against the loosest target on each measure: the tighter ones are for most requests, not for all."""
+    measures = {measure for measure, _ in targets_ms}
+    limits = {
+        name: max(ms for (measure, _), ms in targets_ms.items() if measure == name) for name in measures
+    }
+    values = {"latency_ms": timing.latency_ms, "tpot_ms": timing.tpot_ms}
+    values["ttft_ms"] = timing.ttft_ms if timing.output_tokens else timing.latency_ms
+    return not any(values[name] > limit for name, limit in limits.items())
+
+
+def overload(result: Result) -> str | None:
+    """A backlog at the end that a few slow requests do not explain."""
+    timings = [timing for timing in result.trial.timings if timing.status != "rejected"]
+    behind = sum(timing.status != "ok" for timing in timings)
+    if behind < max(3, 0.15 * len(timings)):
+        return None
+    offered, sustained = result.settings["offered_rps"], capacity_rps(result.trial)
+    return f"cannot keep up: offered {show_number(offered)}/s, it sustained {show_number(sustained)}/s"

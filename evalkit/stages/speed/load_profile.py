@@ -1,0 +1,94 @@
+"""The requests of a load test: their sizes, and when they arrive at one replica."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evalkit.core.files import digest
+from evalkit.runtimes.protocols import Prompt
+
+WINDOW_S = 60.0
+_GOLDEN = (math.sqrt(5) - 1) / 2  # steps of this size around a circle never bunch up
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive requests of a log."""
+
+    time_s: NDArray[np.float64]
+    rows: NDArray[np.int64]  # of the profile's `sizes`
+
+
+@dataclass(frozen=True)
+class OwnPrompts:
+    """The user's own prompts, and the limit under which an answer to one comes to its own end."""
+
+    texts: list[Prompt]
+    tokens: list[int]
+    answer_limit: int
+    rows: NDArray[np.int64] | None = None  # where they give the input lengths: the prompt of each row
+    named: bool = True  # by workload.prompts; else they are sent only to a model that reasons
+
+
+@dataclass(frozen=True)
+class LoadProfile:
+    sizes: NDArray[np.int64]  # rows of input and output tokens
+    rates_rps: dict[str, float]  # expected and peak, for all replicas together; none for a bulk job
+    round_robin: bool = True
+    replays: dict[str, Stretch] = field(default_factory=dict)  # by scenario, where there is a log
+    prompts: OwnPrompts | None = None
+    sampled: int | None = None  # the first so many rows stand for the workload; the others are only replayed
+
+    @property
+    def population(self) -> NDArray[np.int64]:
+        return self.sizes[: self.sampled]
+
+    @property
+    def key(self) -> str:
+        """Changes with the requests, and not with their rate."""
+        own = self.prompts
+        return digest(self.population.tolist(), own and (own.texts, own.answer_limit, own.rows is None))
+
+    def spread_rows(self, count: int, random: np.random.Generator) -> NDArray[np.int64]:
+        """Rows of which any run has the workload's mix of short and long, so that a short trial is a fair one."""
+        sizes = self.population
+        by_work = np.argsort((sizes / np.maximum(sizes.mean(axis=0), 1)).sum(axis=1), kind="stable")
+        places = (random.random() + _GOLDEN * np.arange(count)) % 1
+        return by_work[(places * len(sizes)).astype(int)]
+
+    def arrivals(
+        self, scenario: str, replicas: int, most: int, random: np.random.Generator
+    ) -> Stretch | NDArray[np.float64]:
+        """What one of the replicas gets: a stretch of the log, or else only the times."""
+        if replay := self.replays.get(scenario):
+            count = len(replay.time_s)
+            own = (
+                np.arange(0, count, replicas)
+                if self.round_robin
+                else np.flatnonzero(random.random(count) < 1 / replicas)
+            )
+            own = own[:most] if len(own) else np.array([0])
+            return Stretch(replay.time_s[own] - replay.time_s[own[0]], replay.rows[own])
+        # Every nth arrival of a Poisson stream comes after n exponential gaps.
+        gaps = replicas if self.round_robin else 1
+        gaps_s = random.gamma(gaps, replicas / gaps / self.rates_rps[scenario], most - 1)
+        return np.concatenate([[0.0], gaps_s.cumsum()])
+
+
+def log_replays(time_s: NDArray[np.float64], scale: float, most: int) -> dict[str, Stretch]:
+    """The log from the minute whose rate is nearest the mean, and its busiest minute, at `scale` times the pace.
+
+    The busiest minute is repeated until it lasts a minute again. The rows are the log's.
+    """
+    counts = np.searchsorted(time_s, time_s + WINDOW_S) - np.arange(len(time_s))
+    busiest = int(counts.argmax())
+    mean_count = len(time_s) * min(WINDOW_S / (time_s[-1] - time_s[0]), 1)
+    whole = time_s <= max(time_s[-1] - WINDOW_S, time_s[0])
+    typical = int(np.where(whole, np.abs(counts - mean_count), np.inf).argmin())
+    peak = np.arange(busiest, busiest + counts[busiest])
+    lap, place = np.divmod(np.arange(min(len(peak) * math.ceil(scale), most)), len(peak))
+    peak_s = time_s[peak[place]] + lap * min(WINDOW_S, time_s[-1] - time_s[0])
+    usual = np.arange(typical, min(typical + most, len(time_s)))
+    return {"expected": Stretch(time_s[usual] / scale, usual), "peak": Stretch(peak_s / scale, peak[place])}

@@ -1,0 +1,78 @@
+"""The user's own prompts as requests, and their lengths in tokens. `check` and the run count them alike."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from evalkit.core.files import cached_json, digest
+from evalkit.core.messages import plain_text
+from evalkit.inputs.demand import embeds_documents
+from evalkit.inputs.items import ReferenceSet
+from evalkit.runtimes import worker
+from evalkit.runtimes.build import load_tokenizer
+from evalkit.runtimes.protocols import Prompt
+from evalkit.runtimes.tokens import prompt_tokens
+from evalkit.study import Study
+
+MOST_PROMPTS = 500
+_CHARACTERS_PER_TOKEN = 4
+
+
+class Tokenizer(NamedTuple):
+    path: Path
+    key: str  # changes with its content
+    trust_remote_code: bool
+
+
+def set_for(study: Study) -> str | None:
+    """The set that `workload.prompts` names. Without one, a server that reasons is timed on a generate set."""
+    served = any(variant.endpoint for variant in study.variants)
+    return study.workload.prompts or next(
+        (s.name for s in study.sets if served and s.kind == "generate"), None
+    )
+
+
+def texts_of(data: ReferenceSet, study: Study, generates: bool) -> list[Prompt]:
+    """Each as the quality stage sends it, with its template, examples and system message."""
+    if embeds_documents(study):
+        documents = list(data.corpus.values())
+        return [
+            documents[row]
+            for row in np.random.default_rng(study.seed).permutation(len(documents))[:MOST_PROMPTS]
+        ]
+    return [_prompt(item, data, generates) for item in data.items[:MOST_PROMPTS]]
+
+
+def _prompt(item: Any, data: ReferenceSet, generates: bool) -> Prompt:
+    spec = data.spec
+    if spec.kind == "generate":
+        return item.prompt if spec.chat is False else list(item.messages)
+    if generates and spec.kind in ("choice", "classify"):
+        system = [{"role": "system", "content": spec.system}] if spec.system else []
+        return [*system, {"role": "user", "content": item.prompt}] if spec.chat else item.prompt
+    return str(item.text1 if spec.kind == "similarity" else item.text)
+
+
+def count(texts: list[Prompt], tokenizer: Tokenizer | None) -> pd.DataFrame:
+    """A row for each: `input_tokens`, and what they were `counted_by`."""
+    if not (tokenizer and texts):
+        guesses = [max(round(len(plain_text(text)) / _CHARACTERS_PER_TOKEN), 1) for text in texts]
+        return pd.DataFrame({"input_tokens": guesses, "counted_by": "characters"})
+    counts = cached_json(
+        "checks",
+        digest("prompt tokens", tokenizer.key, texts),
+        lambda: worker.call(f"{__name__}:count_in_worker", tokenizer=tokenizer, texts=texts),
+    )
+    return pd.DataFrame({"input_tokens": counts, "counted_by": "tokenizer"})
+
+
+def count_in_worker(tokenizer: Tokenizer, texts: Sequence[Prompt]) -> list[int]:
+    if not tokenizer.trust_remote_code:
+        # transformers imports torch wherever it finds it, which takes longer than all the rest.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    loaded = load_tokenizer(tokenizer.path, tokenizer.trust_remote_code)
+    return [len(prompt_tokens(loaded, text)) for text in texts]

@@ -1,0 +1,99 @@
+"""From the study's workload to what each variant is asked to do."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from evalkit.core import host
+from evalkit.inputs.demand import Demand
+from evalkit.inputs.sizes import SLOTS, slot_context
+from evalkit.runtimes.build import Build
+from evalkit.runtimes.engine import EngineSettings
+from evalkit.runtimes.protocols import Prompt
+from evalkit.runtimes.targets import Target
+from evalkit.stages.speed import own_prompts
+from evalkit.stages.speed.load_profile import LoadProfile, OwnPrompts, Stretch, log_replays
+from evalkit.stages.speed.measurement import Plan
+from evalkit.study import Study
+
+_MOST_SIZES = 20_000
+_MOST_REPLAYED = 100_000
+_NATURAL_LIMIT = 1024  # tokens, where the set has no `max_tokens` of its own
+_NO_LIMIT = 2**40
+
+
+def load_profile(demand: Demand, texts: Sequence[Prompt] = (), tokens: Sequence[int] = ()) -> LoadProfile:
+    """`texts` are the user's own prompts, of these lengths. A long log is cut down to what a worker needs."""
+    study, arrivals, scale = demand.study, demand.arrivals, demand.study.workload.scale
+    rates = {"expected": arrivals.rate_rps * scale, "peak": arrivals.peak_rps * scale}
+    rows, replays = np.arange(len(demand.sizes)), {}
+    if arrivals.time_s is not None:
+        rows = np.random.default_rng(study.seed).permutation(rows)[:_MOST_SIZES]
+    sampled = len(rows)
+    if arrivals.time_s is not None:
+        for scenario, replay in log_replays(arrivals.time_s, scale, _MOST_REPLAYED).items():
+            replays[scenario] = Stretch(replay.time_s, len(rows) + np.arange(len(replay.rows)))
+            rows = np.concatenate([rows, replay.rows])
+    prompts = None
+    if texts:
+        spec = next(spec for spec in study.sets if spec.name == own_prompts.set_for(study))
+        roomy = max(_NATURAL_LIMIT, 4 * int(demand.sizes[:, 1].max()))
+        prompts = OwnPrompts(
+            list(texts),
+            list(tokens),
+            spec.max_tokens if "max_tokens" in spec.model_fields_set else roomy,
+            demand.prompt_rows[rows] % len(texts) if demand.origins["input_tokens"] == "prompts" else None,
+            named=bool(study.workload.prompts),
+        )
+    round_robin = study.routing == "round_robin"
+    return LoadProfile(
+        demand.sizes[rows], {} if study.workload.bulk else rates, round_robin, replays, prompts, sampled
+    )
+
+
+def max_context(study: Study, build: Build) -> int:
+    if build.encoder:
+        return build.encoder.max_tokens
+    return min(study.speed.context or build.context, build.context)
+
+
+def _natural(target: Target, demand: Demand, metered: bool) -> Literal["always", "if it reasons", "never"]:
+    if isinstance(target, Build) or target.task != "generate":
+        return "never"
+    if demand.wants("output_tokens") == "prompts":
+        return "always" if metered else "if it reasons"
+    return "never" if demand.study.workload.lengths else "if it reasons"
+
+
+def plan_for(
+    study: Study,
+    target: Target,
+    demand: Demand,
+    texts: Sequence[Prompt] = (),
+    counted: pd.DataFrame | None = None,
+) -> Plan:
+    """`counted` has the lengths of `texts`, the user's own prompts."""
+    speed = study.speed
+    context = speed.context or _NO_LIMIT  # a server has its own
+    if isinstance(target, Build):
+        limit = max_context(study, target)
+        context = limit if target.encoder or speed.context else slot_context(demand.lengths, limit)
+    most = speed.threads or host.default_threads()
+    counts = {most} if speed.threads else {*(2**power for power in range(most.bit_length())), host.cores()}
+    metered = not isinstance(target, Build) and target.spending is not None
+    return Plan(
+        profile=load_profile(demand, texts, [] if counted is None else counted["input_tokens"].tolist()),
+        engine=EngineSettings(
+            speed.slots or SLOTS[target.task], max(context, 64), speed.step_tokens, speed.batch_wait_s
+        ),
+        thread_counts=[*sorted(count for count in counts - {most} if count >= most / 8), most],
+        sweeps=speed.sweeps,
+        metered=metered,
+        max_requests=speed.max_requests,
+        max_utilization=study.max_utilization,
+        targets_ms=study.slo.targets_ms,
+        seed=study.seed,
+        natural=_natural(target, demand, metered),
+    )

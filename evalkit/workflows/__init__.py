@@ -1,0 +1,1 @@
+"""What the commands do: whatever sets up, repeats, joins or compares stages."""

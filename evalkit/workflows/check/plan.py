@@ -1,0 +1,171 @@
+"""What a study will download, need and send, as plain values."""
+
+import shutil
+from dataclasses import asdict, replace
+from typing import Any
+
+from evalkit.core import host
+from evalkit.core.files import cache_dir
+from evalkit.core.units import show_bytes
+from evalkit.inputs.items import ReferenceSet
+from evalkit.models import converter
+from evalkit.models.defaults import room_bytes, scoring_bytes
+from evalkit.models.shape import Shape
+from evalkit.models.source import Source
+from evalkit.stages.cost import first_look, traffic_summary
+from evalkit.stages.cost.capacity.traffic import build_traffic
+from evalkit.stages.cost.decision.summary import plain
+from evalkit.stages.quality.texts import CHARACTERS_PER_TOKEN
+from evalkit.stages.speed import own_prompts
+from evalkit.study import Variant
+from evalkit.workflows.check.validation import Checked, item_count, token_prices
+
+_SHOWN_CHARACTERS = 300
+
+
+def describe(checked: Checked) -> dict[str, Any]:
+    study, sources, log = checked.study, checked.lineup.sources, checked.log
+    shapes = {name: _served_shape(source) for name, source in sources.items()}
+    sizes = {each.name: _size_bytes(each, sources[each.name]) for each in study.variants if not each.endpoint}
+    candidates = plain(first_look(study, shapes, checked.demand, sizes))
+    served = {row["candidate"]: row for row in candidates}
+    variants = [
+        _variant(each, checked, served.get(f"{each.name}@{study.machine.name}", {}))
+        for each in study.variants
+    ]
+    downloads = _downloads(checked)
+    disk_bytes = sum(entry["size_bytes"] or 0 for entry in downloads) + _built_bytes(checked)
+    warnings = [*checked.warnings, *checked.demand.warnings]
+    warnings += [
+        f"{entry['name']} needs about {show_bytes(entry['memory_bytes'])} of memory, and will be skipped here."
+        for entry in variants
+        if entry.get("fits") is False
+    ]
+    if disk_bytes > (free_bytes := shutil.disk_usage(cache_dir("gguf")).free):
+        warnings.append(
+            f"The cache's disk has {show_bytes(free_bytes)} free. Set EVALKIT_CACHE to a larger one."
+        )
+    summary = checked.demand.arrivals.log
+    return {
+        "name": study.name,
+        "reference": study.reference,
+        "variants": variants,
+        "sets": [_set(data, checked) for data in checked.sets],
+        "gates": [gate.dump() for gate in study.gates],
+        "traffic": {**asdict(summary), "notes": log.notes} if log and summary else None,
+        "workload": {
+            key: value
+            for key, value in traffic_summary(build_traffic(checked.demand)).items()
+            if key != "log"
+        },
+        "downloads": downloads,
+        "disk_bytes": disk_bytes,
+        "memory_bytes": max((entry.get("memory_bytes", 0) for entry in variants), default=0) or None,
+        "machine_memory_bytes": host.memory_bytes(),
+        "speed_budget_s": study.speed.budget_s * len(variants),
+        "first_look": candidates,
+        "defaults": checked.defaults,
+        "warnings": warnings,
+    }
+
+
+def _size_bytes(variant: Variant, source: Source) -> int:
+    if source.header and variant.precision in (None, source.header.precision):
+        return source.header.weights_bytes
+    return source.shape.weights_bytes(str(variant.precision))
+
+
+def _served_shape(source: Source) -> Shape:
+    """An encoder may be set to read less than its architecture could."""
+    return replace(source.shape, context=source.encoder.max_tokens) if source.encoder else source.shape
+
+
+def _variant(variant: Variant, checked: Checked, served: dict[str, Any]) -> dict[str, Any]:
+    """`served` is its row of the first look, on this machine."""
+    entry = {key: getattr(variant, key) for key in ("name", "model", "runtime", "precision", "device")}
+    if variant.endpoint:
+        return entry | {"endpoint": variant.endpoint, "sent": _sent(variant, checked)}
+    source = checked.lineup.sources[variant.name]
+    memory_bytes = round(max(scoring_bytes(source, variant.precision), served.get("memory_bytes") or 0))
+    return entry | {
+        "size_bytes": _size_bytes(variant, source),
+        "memory_bytes": memory_bytes,
+        "slots": served.get("slots"),
+        "context": served.get("context"),
+        "fits": memory_bytes <= room_bytes(variant.device) or bool(variant.gpu_layers),
+    }
+
+
+def _sent(variant: Variant, checked: Checked) -> dict[str, Any]:
+    """Token counts are by length, since the server's tokenizer is not at hand."""
+    study, requests, characters, answer_tokens = checked.study, 0, 0, 0
+    for data in checked.sets:
+        if data.spec.name in checked.windows:
+            texts = ["." * data.spec.window * CHARACTERS_PER_TOKEN] * 2 * item_count(data, study.seed, {})
+        else:
+            texts = [*data.corpus.values(), *(text for item in data.items for text in _texts(item, data))]
+        requests, characters = requests + len(texts), characters + sum(map(len, texts))
+        answer_tokens += len(texts) * (data.spec.max_tokens if data.spec.kind == "generate" else 0)
+    input_tokens, prices = characters // CHARACTERS_PER_TOKEN, token_prices(study).get(variant.name)
+    return {
+        "sets": [data.spec.name for data in checked.sets],
+        "texts": requests,
+        "input_tokens": input_tokens,
+        "output_tokens_at_most": answer_tokens,
+        "load_test_s": study.speed.budget_s,
+        "load_test_prompts": study.workload.prompts,
+        "reasoning_prompts": own_prompts.set_for(study),
+        "quality_usd": (input_tokens * prices[0] + answer_tokens * prices[1]) / 1e6 if prices else None,
+        "max_spend_usd": variant.max_spend_usd if prices else None,
+    }
+
+
+def _texts(item: Any, data: ReferenceSet) -> list[str]:
+    if data.spec.kind in ("choice", "classify"):
+        return [item.prompt + choice for choice in ("", *getattr(item, "choices", data.labels.values()))]
+    return [getattr(item, name) for name in ("prompt", "text", "text1", "text2") if hasattr(item, name)]
+
+
+def _set(data: ReferenceSet, checked: Checked) -> dict[str, Any]:
+    spec, windows = data.spec, checked.windows.get(data.spec.name)
+    first = {key: value for key, value in asdict(data.items[0]).items() if key != "group"}
+    total: int | None = data.total
+    if windows is not None:
+        first = {"text": data.text[:_SHOWN_CHARACTERS]}
+        total = len(next(iter(windows.values())).tokens) if windows else None
+    return {
+        "name": spec.name,
+        "kind": spec.kind,
+        "path": spec.path,
+        "unit": "items" if windows is None else "windows",
+        "items": item_count(data, checked.study.seed, windows),
+        "total": total,
+        "labelled": data.labelled,
+        "first_item": first,
+        "notes": data.notes,
+    }
+
+
+def _to_convert(checked: Checked) -> list[Source]:
+    on_llama = (
+        checked.lineup.sources[each.name] for each in checked.study.variants if each.runtime == "llama.cpp"
+    )
+    return list({source.name: source for source in on_llama if not source.header}.values())
+
+
+def _downloads(checked: Checked) -> list[dict[str, Any]]:
+    sizes = {source.name: source.download_bytes for source in checked.lineup.sources.values()}
+    if _to_convert(checked) and converter.needs_download(checked.study.llama_cpp_source):
+        sizes["llama-cpp-python's source, for its converter"] = converter.ARCHIVE_BYTES
+    return [{"what": what, "size_bytes": size} for what, size in sizes.items() if size != 0]
+
+
+def _built_bytes(checked: Checked) -> int:
+    """At most: some of it may be in the cache already."""
+    total = sum(source.shape.weights_bytes("f16") for source in _to_convert(checked))
+    for variant in checked.study.variants:
+        source = checked.lineup.sources.get(variant.name)
+        as_it_is = (None, source.header.precision) if source and source.header else ("f16",)
+        if source and variant.runtime == "llama.cpp" and variant.precision not in as_it_is:
+            total += _size_bytes(variant, source)
+    return total

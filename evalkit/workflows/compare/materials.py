@@ -1,0 +1,74 @@
+"""What changed in the bill of materials: the likely causes of whatever else did."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from evalkit.core.units import show_bytes
+from evalkit.workflows.compare.changes import Change
+from evalkit.workflows.compare.compared_run import Side
+
+_SETTINGS = ("speed", "machine", "workload", "slo", "availability")
+_PLAIN_SETTINGS = ("reference", "seed", "max_utilization", "routing", "self_hosted_only")
+
+
+def compare_materials(old: Side, new: Side) -> list[Change]:
+    return [Change("materials", "changed", text) for text in _differences(_bill(old), _bill(new), ())]
+
+
+def _bill(side: Side) -> dict[str, Any]:
+    manifest, study = side.manifest, side.study.dump()
+    bill = {f"variant {variant.name}": _variant(side, variant.name) for variant in side.study.variants}
+    for name, model in manifest.get("models", {}).items():
+        bill[f"model {name}"] = {key: _short(model.get(key)) for key in ("sha256", "commit")}
+    for spec in side.study.sets:
+        content = manifest.get("data", {}).get(spec.name, {}).get("sha256")
+        bill[f"set {spec.name}"] = spec.model_dump(exclude={"name", "path"}) | {"sha256": _short(content)}
+    for part in ("hardware", "versions"):
+        for machine, entries in manifest.get(part, {}).items():
+            bill[part if len(manifest[part]) == 1 else f"{part} of {machine}"] = entries
+    settings = {key: study.get(key, {}) for key in _SETTINGS}
+    settings |= {key: getattr(side.study, key) for key in _PLAIN_SETTINGS}
+    settings["offers"] = {offer.name: offer.dump() for offer in side.study.offers}
+    settings["gates"] = "; ".join(f"{gate.metric} on {gate.set} {gate.rule}" for gate in side.study.gates)
+    settings["workload"] = {**settings["workload"], "log": _short(manifest.get("traffic", {}).get("sha256"))}
+    return bill | settings
+
+
+def _variant(side: Side, name: str) -> dict[str, Any]:
+    entry, variant = side.entry(name), side.study.variant(name)
+    keys = {
+        "precision",
+        "runtime",
+        "device",
+        "kv_cache",
+        "gpu_layers",
+        "endpoint",
+        "model",
+        "launch",
+        "extra_body",
+    }
+    build = _short(entry.get("build", {}).get("key"))  # it also follows the runtime's libraries and the CPU
+    return variant.model_dump(include=keys) | {"sha256": _short(entry.get("sha256")), "build": build}
+
+
+def _short(sha256: str | None) -> str | None:
+    return sha256 and sha256[:12]
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], path: tuple[str, ...]) -> Iterator[str]:
+    for key in {**old, **new}:
+        before, after, name = old.get(key), new.get(key), " ".join((*path, key))
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from _differences(before, after, (*path, key))
+        elif before == after:
+            continue
+        elif isinstance(before, dict) or isinstance(after, dict):
+            yield f"{name}: {'added' if before is None else 'removed'}"
+        else:
+            yield f"{name}: {_show(key, before)} -> {_show(key, after)}"
+
+
+def _show(key: str, value: Any) -> str:
+    if value is None:
+        return "not set"
+    return show_bytes(value) if key.endswith("_bytes") else str(value)

@@ -1,0 +1,154 @@
+"""Running a study's notebooks in order."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.files import bundled
+from evalkit.core.progress import FILE_VARIABLE
+from evalkit.run import SETTLED_VARIABLE, Folder, Run
+from evalkit.study import Overrides, stored_study
+from evalkit.workflows import cache, cluster, history, kernel
+from evalkit.workflows.check import validate
+from evalkit.workflows.compare import check_against, forget_comparison
+from evalkit.workflows.console import Display
+from evalkit.workflows.run_setup import STAGES, amend, check_folder, settle, take_over
+from evalkit.workflows.study_request import StudyLike, make_request, own_notebooks
+from evalkit.workflows.trust import CURE, is_own, refuse_links, seal
+
+if TYPE_CHECKING:
+    from evalkit.report import Results
+
+DECIDING = ("cost", "report")
+
+
+def run_study(
+    study: StudyLike,
+    out: Folder | None = None,
+    *,
+    only: Sequence[str] | str = STAGES,
+    overrides: Overrides = None,
+    ray: str | None = None,
+    trust: bool = False,
+) -> "Results":
+    """Run the stages named in `only`. The same `out` resumes; without one, the run gets a dated folder.
+
+    A variant that fails does not raise: see `status` in the table `variants`. Nor does a regression
+    against the study's `baseline`: see comparison.json. With `ray`, an address, that cluster measures.
+    `trust` vouches for `out`, and for a run folder that holds the study file.
+    """
+    stages, request = stages_in(only), make_request(study, overrides)
+    if out:
+        check_folder(Run(out), on_cluster=bool(ray))
+    if not trust:
+        request.refuse_received_code()
+        if out:
+            refuse_links(Run(out))
+    if ray:
+        cluster.check_address(ray)
+    measuring = not set(stages) <= set(DECIDING)
+    if not (measuring or out) and (request.study.model or request.study.variants):
+        raise InputError(f"--only {','.join(stages)} needs measurements. Name their run folder with --out.")
+    checked = validate(request.study, measuring)
+    with (
+        cache.in_use(),
+        history.baseline_of(checked.study, out) as baseline,
+        history.recording(checked.study, out, checked.study.keep) as run,
+    ):
+        nodes = list(map(Run, run.work.glob("nodes/*")))  # a cluster keeps a run for each kind of node
+        for each in (run, *nodes) if trust else ():
+            seal(each)
+        for each in nodes if measuring else ():
+            if not is_own(each):
+                take_over(each)
+        settle(run, request, checked, measuring=measuring)
+        forget_comparison(run)
+        notebooks = own_notebooks(request.folder)
+        parameters = {"study": request.study_file or "", "overrides": request.overrides}
+        with Display(run.work / "progress.jsonl") as display:
+            for warning in checked.warnings:
+                display.say(f"Warning: {warning}")
+            if checked.study.baseline and not baseline:
+                display.say("There is no complete run yet to compare this one with.")
+            # A study of offers alone has nothing to build or measure.
+            wanted = [stage for stage in stages if checked.study.variants or stage in DECIDING]
+
+            def execute(names: Collection[str]) -> None:
+                due = [stage for stage in wanted if stage in names]
+                if ray and "cost" in names:
+                    cluster.measure(ray, run, request, checked, due, display)
+                for stage in due:
+                    if not ray or stage in DECIDING:
+                        _execute(stage, run, notebooks, parameters, display)
+
+            def repeat(names: set[str]) -> None:
+                display.say("This may be a regression. Measuring again, to rule out noise.")
+                execute({*names, "cost"})
+
+            execute(STAGES[:-1])
+            if baseline:
+                check_against(baseline, run, wanted, repeat)
+            execute(["report"])
+    return _results(run)
+
+
+def decide(run_dir: Folder, overrides: Overrides = None, *, trust: bool = False) -> "Results":
+    """Redo gates, cost and report from the run folder alone.
+
+    The notebooks beside its study are used only if this user made the run, or with `trust`.
+    """
+    study = stored_study(Run(run_dir))
+    if not trust:
+        refuse_links(Run(run_dir))
+    with history.recording(study, run_dir) as run:
+        if trust:
+            seal(run)
+        amend(run, overrides)
+        forget_comparison(run)
+        with Display(run.work / "progress.jsonl") as display:
+            notebooks = own_notebooks(run.manifest["request"]["folder"])
+            if notebooks and not (trust or is_own(run)):
+                display.say(
+                    f"This is not known as a run that you made here, so the notebooks in {notebooks} are not "
+                    f"used. {CURE}"
+                )
+                notebooks = None
+            for stage in DECIDING:
+                _execute(stage, run, notebooks, {}, display)
+    return _results(run)
+
+
+def stages_in(only: Sequence[str] | str) -> list[str]:
+    names = [name.strip().lower() for name in (only.split(",") if isinstance(only, str) else only)]
+    for name in names:
+        if name not in STAGES:
+            raise InputError(f"--only: there is no stage '{name}'. {suggest(name, STAGES)}")
+    return [stage for stage in STAGES if stage in names]
+
+
+def _execute(
+    stage: str, run: Run, notebooks: Path | None, parameters: dict[str, Any], display: Display
+) -> None:
+    number = STAGES.index(stage) + 1
+    name = f"{number:02d}_{stage}.ipynb"
+    display.say(f"[{number}/{len(STAGES)}] {stage}")
+    executed = run.path / "notebooks" / name
+    kernel.execute(
+        notebooks / name if notebooks and (notebooks / name).is_file() else bundled("notebooks") / name,
+        executed,
+        {**parameters, "run_dir": str(run.path)},
+        {SETTLED_VARIABLE: str(run.path), FILE_VARIABLE: str(display.events)},
+        run.path / "logs" / "kernel.log",
+        display.update,
+    )
+    if stage == "report":
+        from evalkit.report import export
+
+        export(executed, run)
+
+
+def _results(run: Run) -> "Results":
+    from evalkit.report import Results
+
+    return Results(run.path)

@@ -1,0 +1,196 @@
+"""Putting a study into a run folder, and clearing out what no longer belongs to it."""
+
+import contextlib
+import json
+import shlex
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evalkit.core.errors import InputError
+from evalkit.core.files import atomic, digest, file_sha256, locked
+from evalkit.inputs.demand import require_counts
+from evalkit.inputs.logs import READ_OPTIONS, RequestLog, read_workload_log
+from evalkit.run import Note, Run, failures
+from evalkit.stages.cost import check_offers
+from evalkit.study import Overrides, Study, parse_overrides, stored_study
+from evalkit.workflows.as_run import forget_result, keep_result
+from evalkit.workflows.check import Checked
+from evalkit.workflows.study_request import Request, as_flags
+from evalkit.workflows.trust import is_own, seal
+
+STAGES = ("quantize", "quality", "speed", "cost", "report")
+_OWN_NAMES = ("*.csv", "manifest.json", "decision.json", "report.html", "records", "notebooks")
+# What the measurements were made under, so that `decide` cannot change it.
+_MEASURED_KEYS = ("model", "variants", "reference", "device", "sets", "seed", "speed", "nodes")
+
+
+@contextlib.contextmanager
+def holding(run: Run) -> Iterator[None]:
+    def refuse() -> None:
+        raise InputError(f"Another evalkit run is using {run.path}. Wait for it, or choose another folder.")
+
+    with locked(run.work / "lock", on_wait=refuse):
+        yield
+
+
+def check_folder(run: Run, *, on_cluster: bool = False) -> None:
+    if run.path.exists() and not run.path.is_dir():
+        raise InputError(f"{run.path} is a file. Give a folder for the run.")
+    if "format_version" not in run.manifest and any(any(run.path.glob(name)) for name in _OWN_NAMES):
+        raise InputError(f"{run.path} holds other files, which a run could overwrite. Give an empty folder.")
+    if "cluster" in run.manifest:
+        if not on_cluster:
+            raise InputError(f"{run.path} was measured on a cluster. Add --ray, or run into another folder.")
+    elif len(run.manifest.get("hardware", {})) > 1:
+        raise InputError(
+            f"{run.path} is a merged run. Use 'evalkit decide' on it, or run into another folder."
+        )
+
+
+def settle(run: Run, request: Request, checked: Checked, *, measuring: bool = True) -> None:
+    """Store the study with its defaults filled in. Without `measuring`, a dated run is only decided again."""
+    if measuring or "dated" not in run.manifest:
+        forget_result(run)
+    else:
+        keep_result(run)
+    own = is_own(run) or not run.manifest.get("variants")  # another's builds stay theirs: see `take_over`
+    created = run.manifest.get("created", datetime.now(UTC).isoformat(timespec="seconds"))
+    _store(run, request, checked.study, checked.log, created=created, defaults=checked.defaults)
+    if own:
+        seal(run)
+    if checked.study.workload.prompts:
+        run.write_records("prompts", checked.demand.counted)
+    run.set_notes("check", (Note(text, warning=True) for text in checked.caveats))
+    _discard_stale(run, checked.study, [data.sha256 for data in checked.sets])
+
+
+def take_over(run: Run) -> None:
+    """For measuring this user's study in a folder from elsewhere, whose builds name files to load.
+
+    The variants are then built again. Results stay where the builds come out the same.
+    """
+    failures.remember(run)
+    run.discard("quantize")
+    seal(run)
+
+
+def amend(run: Run, overrides: Overrides) -> None:
+    """Change what needs no new measurement. Nothing is written unless the changed study is sound."""
+    changes, before = parse_overrides(overrides), stored_study(run)
+    if isinstance(changes.get("machine"), dict):
+        changes["machine"] = {"name": before.machine.name, **changes["machine"]}
+    if isinstance(changes.get("workload"), dict) and before.workload.output_tokens == 0:
+        changes["workload"] = {"output_tokens": 0, **changes["workload"]}
+    after = stored_study(run, changes)
+    fixed = {key: (getattr(before, key), getattr(after, key)) for key in _MEASURED_KEYS}
+    fixed["machine.name"] = before.machine.name, after.machine.name
+    fixed["workload.prompts"] = before.workload.prompts, after.workload.prompts or before.workload.prompts
+    if key := next((key for key, (old, new) in fixed.items() if old != new), None):
+        raise InputError(
+            f"--set {key}: the run was measured with another. Use 'evalkit run' to measure this one."
+        )
+    if before.gates and not after.gates:
+        raise InputError("--set gates: quality is always gated. Give at least one gate, however loose.")
+    workload = after.workload
+    if not (workload.rate_rps or workload.log or workload.bulk):
+        raise InputError("--set workload: give a 'rate', a 'log' or a 'bulk' job.")
+    check_offers(after, run)
+    read_as = {"log", *READ_OPTIONS}
+    same_log = before.workload.model_dump(include=read_as) == workload.model_dump(include=read_as)
+    log = None if same_log else read_workload_log(workload)
+    if workload.lengths == "log":
+        require_counts(workload, log.requests if log else run.records("traffic"))
+    request = Request.of_run(run)
+    try:
+        request = request.amended(changes)
+    except InputError:  # the change is to a default, which the study as it was written does not have
+        request = Request(after, None, request.folder, {})
+    changed = {key.split(".")[0] for key in changes if "." not in key or key.startswith(("gates", "slo"))}
+    defaults = [
+        text
+        for text in run.manifest.get("defaults", [])
+        if (key := text.partition(":")[0]) not in changes and key.split(".")[0] not in changed
+    ]
+    entries: dict[str, Any] = {"defaults": defaults}
+    if (
+        "merged" in run.manifest
+    ):  # no one study gives several machines' terms, so the change is a step of its own
+        step = [shlex.join(["evalkit", "decide", "RUN", *as_flags(changes)])] if changes else []
+        entries |= {
+            "command": run.manifest["command"],
+            "afterwards": run.manifest.get("afterwards", []) + step,
+        }
+    if run.decision or after != before:
+        keep_result(run)
+    own = is_own(run)
+    _store(run, request, after, log, **entries)
+    if own:
+        seal(run)
+
+
+def _store(run: Run, request: Request, study: Study, log: RequestLog | None, **entries: Any) -> None:
+    withdraw_answer(run, study)
+    run.update_manifest(
+        request=request.dump(), study=study.dump(), **{"command": request.command(run)} | entries
+    )
+    if log:
+        run.write_records("traffic", log.requests)
+        start = log.start.isoformat() if log.start else None
+        run.update_manifest(traffic={"start": start, "notes": log.notes, "sha256": log.sha256})
+    elif not study.workload.log:
+        run.update_manifest(traffic={})
+    with atomic(run.resolved_study) as partial:
+        partial.write_text(
+            yaml.safe_dump(study.dump(), sort_keys=False, allow_unicode=True), encoding="utf-8"
+        )
+
+
+def is_current(run: Run, request: Request) -> bool:
+    """Whether the folder already holds this very study, and its log as the file is now."""
+    manifest, log = run.manifest, request.study.workload.log
+    if manifest.get("request", {}).get("study") != request.study.dump():
+        return False
+    return not (log and Path(log).is_file()) or file_sha256(Path(log)) == manifest["traffic"]["sha256"]
+
+
+def withdraw_answer(run: Run, study: Study, *, keep_decision: bool = False) -> None:
+    """So that an old answer cannot pass for the new one, should the run break off."""
+    previous, notebook = run.path / "report.previous.html", run.path / "notebooks" / "05_report.ipynb"
+    if run.report.exists():
+        run.report.replace(previous)
+    if not study.report.texts:  # an earlier report may hold them, and so may the notebook that made it
+        for file in (previous, run.changed_answers):
+            file.unlink(missing_ok=True)
+        if _is_output(notebook):
+            notebook.unlink()
+    for name in () if keep_decision else ("decision.json", "cost.csv"):
+        (run.path / name).unlink(missing_ok=True)
+
+
+def _is_output(notebook: Path) -> bool:
+    """Whether papermill wrote it, so that it is not the user's own source."""
+    try:
+        return bool(json.loads(notebook.read_bytes())["metadata"]["papermill"]["output_path"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _discard_stale(run: Run, study: Study, data_hashes: list[str]) -> None:
+    """Remove tables that were measured under other settings, or on other data."""
+    dumped = study.dump()
+    lineup = [dumped.get("variants"), study.reference, study.machine.name, study.allow_conversion_faults]
+    prompts = [spec.dump() for spec in study.sets if spec.name == study.workload.prompts]
+    current = {
+        "quantize": digest(lineup),
+        "quality": digest(lineup, dumped.get("sets"), data_hashes, study.seed),
+        "speed": digest(lineup, study.speed.dump(), *prompts),
+    }
+    failures.remember(run)
+    for stage, fingerprint in current.items():
+        if run.manifest.get("stages", {}).get(stage) != fingerprint:
+            run.discard(stage)
+    run.update_manifest(stages=current)

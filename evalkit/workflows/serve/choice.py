@@ -1,0 +1,175 @@
+"""Which variants of a run to serve, with which file and settings, and whether they fit."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import psutil
+
+from evalkit.core import host
+from evalkit.core.errors import InputError, StageError, suggest
+from evalkit.core.units import show_bytes
+from evalkit.models.gguf_file import gguf_sha256
+from evalkit.models.source import describe
+from evalkit.run import Run
+from evalkit.runtimes.build import Build
+from evalkit.runtimes.engine import EngineSettings
+from evalkit.stages.prepare.single import build_variant
+from evalkit.study import Study, build_study, stored_study
+from evalkit.workflows.trust import named_code, pickled, refuse_code
+
+SPARE_BYTES = 10**9
+
+Say = Callable[[str], object]
+Vet = Callable[[Iterable[str]], None]  # is told what code the next step would run, and may refuse
+
+
+@dataclass(frozen=True)
+class Chosen:
+    name: str
+    machine: str  # that it was measured on
+    build: Build
+    engine: EngineSettings
+    threads: tuple[int, int]  # prefill, decode
+    needs_bytes: dict[str, float]  # by kind of memory
+
+    @property
+    def summary(self) -> str:
+        settings = f"threads {self.threads[1]}, slots {self.engine.slots}, context {self.engine.context}"
+        return f"{self.name} as measured on {self.machine}: {self.build.device}, {settings}"
+
+
+def choose(run: Run, names: Sequence[str], say: Say, *, trust: bool = False) -> list[Chosen]:
+    """A name is a variant's, or `variant@machine` where several machines measured it."""
+    study, chosen = stored_study(run), {}
+    winner = run.table("cost").query(
+        "candidate == @name", local_dict={"name": run.decision.get("recommended")}
+    )
+
+    def vet(code: Iterable[str]) -> None:
+        if not trust:
+            refuse_code(run, code)
+
+    for name in names or [_recommended(run, study, winner)]:
+        row = _engine_row(run, study, name, set(winner["machine"]))
+        if row["variant"] not in chosen:
+            chosen[row["variant"]] = _as_measured(run, study, row, say, vet)
+    return list(chosen.values())
+
+
+def _recommended(run: Run, study: Study, winner: pd.DataFrame) -> str:
+    local = [variant.name for variant in study.variants if not variant.endpoint]
+    if not local:
+        raise InputError(f"{run.path} has no variant that evalkit can load, so there is nothing to serve.")
+    cure = f"Name one with --variant: {', '.join(local)}."
+    if winner.empty:
+        raise InputError(
+            f"{run.path} recommends nothing. {run.decision.get('reason', 'It has no decision yet.')} {cure}"
+        )
+    if (row := winner.iloc[0])["variant"] not in local:
+        raise InputError(f"{run.path} recommends {row['candidate']}, which is served elsewhere. {cure}")
+    return str(row["variant"])
+
+
+def _differences(run: Run, machine: str) -> list[str]:
+    return host.differences(run.manifest["hardware"][machine])
+
+
+def _engine_row(run: Run, study: Study, name: str, recommended_on: set[str]) -> dict[str, Any]:
+    """Of the machines that timed the variant, the one most like this."""
+    known = [variant.name for variant in study.variants]
+    variant, _, machine = (name, "", "") if name in known or "@" not in name else name.rpartition("@")
+    if variant not in known:
+        raise InputError(f"--variant: the run has no variant '{variant}'. {suggest(variant, known)}")
+    if study.variant(variant).endpoint:
+        raise InputError(f"--variant: '{variant}' is an endpoint, so it is served already.")
+    rows = [row for row in run.records("engines").to_dict("records") if row["variant"] == variant]
+    if not rows:
+        raise InputError(f"'{variant}' has not been timed, so it has no settings. Run the speed stage on it.")
+    if machine and machine not in (machines := [row["machine"] for row in rows]):
+        raise InputError(f"--variant: '{variant}' was not timed on '{machine}'. {suggest(machine, machines)}")
+    if rows[0]["task"] != "generate":
+        raise InputError(f"'{variant}' writes no text, and serve offers only chat. Use llama-server for it.")
+    return min(
+        (row for row in rows if machine in ("", row["machine"])),
+        key=lambda row: (len(_differences(run, row["machine"])), row["machine"] not in recommended_on),
+    )
+
+
+def _as_measured(run: Run, study: Study, row: dict[str, Any], say: Say, vet: Vet) -> Chosen:
+    name, machine, manifest = row["variant"], row["machine"], run.manifest
+    entry = manifest.get("merged", {}).get(machine, manifest)["variants"][name]
+    build = Build.restore(entry["build"])
+    if build.trust_remote_code or study.trust_remote_code:
+        vet(["a model's own code (trust_remote_code)"])
+    if differences := _differences(run, machine):
+        say(f"Warning: {name} was measured on other hardware ({'; '.join(differences)}), so it will differ.")
+    speed = run.table("speed")
+    own = speed[(speed["variant"] == name) & (speed["machine"] == machine)]
+    peaks = own.groupby("metric")["value"].max().dropna()
+    estimate_bytes = row["estimated_memory_bytes"]
+    needs_bytes = {"memory": max(peaks.get("peak_memory_bytes", 0), estimate_bytes)}
+    if build.device == "cuda":
+        needs_bytes = {"memory": peaks.get("peak_memory_bytes", estimate_bytes)}
+        if "peak_gpu_memory_bytes" in peaks or not build.gpu_layers:  # a part of the layers has no estimate
+            needs_bytes["GPU memory"] = peaks.get("peak_gpu_memory_bytes", estimate_bytes)
+    return Chosen(
+        name,
+        machine,
+        replace(build, path=_same_weights(study, name, build, entry["sha256"], vet)),
+        EngineSettings(int(row["slots"]), int(row["context"]), int(row["step_tokens"]), row["batch_wait_s"]),
+        (int(row["prefill_threads"]), int(row["threads"])),
+        needs_bytes,
+    )
+
+
+def _same_weights(study: Study, name: str, build: Build, sha256: str, vet: Vet) -> str:
+    """Where the measured weights are on this machine. They are built again if need be."""
+    path, found = Path(build.path), None
+    with contextlib.suppress(InputError, OSError):
+        found = describe(build.path, study.trust_remote_code).sha256() if path.is_dir() else gguf_sha256(path)
+    if found and found == sha256:
+        vet(pickled([build.path] if path.is_dir() else []))
+        return build.path
+    alone = {"variants": [study.variant(name).dump() | {"device": build.device}], "reference": name}
+    try:
+        rebuilt = build_study(study.dump() | alone | {"sets": [], "gates": [], "workload": {}})
+        vet(named_code(rebuilt))
+        entry = build_variant(rebuilt, name)
+    except InputError as error:
+        raise InputError(f"The weights of '{name}' are not on this machine. {error}") from None
+    if entry["sha256"] != sha256:
+        raise InputError(
+            f"The weights of '{name}' are not those that were measured: their hash starts with "
+            f"{entry['sha256'][:12]}, and the run's with {sha256[:12]}. Run the study again."
+        )
+    return str(entry["build"]["path"])
+
+
+def free_bytes() -> dict[str, float]:
+    within_limit = host.memory_bytes() - psutil.Process().memory_info().rss
+    free: dict[str, float] = {"memory": min(psutil.virtual_memory().available, within_limit)}
+    with host.nvidia() as (nvml, handles):
+        free["GPU memory"] = nvml.nvmlDeviceGetMemoryInfo(handles[0]).free if handles else 0
+    return free
+
+
+def fitting(wanted: Sequence[Chosen], say: Say) -> list[Chosen]:
+    """In the order given, each that leaves SPARE_BYTES free."""
+    free, kept = free_bytes(), []
+    for each in wanted:
+        needs = each.needs_bytes
+        if short := next((kind for kind in needs if needs[kind] + SPARE_BYTES > free[kind]), None):
+            say(
+                f"Skipped {each.name}: it needs {show_bytes(needs[short])} of {short} and "
+                f"{show_bytes(SPARE_BYTES)} to spare, and {show_bytes(free[short])} is free."
+            )
+        else:
+            free = {kind: size - needs.get(kind, 0) for kind, size in free.items()}
+            kept.append(each)
+    if not kept:
+        raise StageError("No variant fits in memory. Free some, or name a smaller one with --variant.")
+    return kept

@@ -1,0 +1,98 @@
+"""What a user asked for: a study and the changes to it, in any of the forms that commands and notebooks take."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.core.errors import InputError
+from evalkit.core.files import bundled
+from evalkit.run import Run
+from evalkit.study import Overrides, Study, build_study, load_study, parse_overrides
+from evalkit.workflows.trust import enclosing_run, named_code, refuse_code
+
+StudyLike = Study | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Request:
+    study: Study  # with the overrides applied, and no defaults filled in
+    study_file: str | None
+    folder: str  # what the study's paths are relative to
+    overrides: dict[str, Any]
+
+    def dump(self) -> dict[str, Any]:
+        return {**vars(self), "study": self.study.dump()}
+
+    @classmethod
+    def of_run(cls, run: Run) -> "Request":
+        stored = run.manifest["request"]
+        return cls(**{**stored, "study": build_study(stored["study"], where=str(run.path))})
+
+    def amended(self, overrides: Overrides) -> "Request":
+        """Paths in the new overrides count from the working folder."""
+        changes = parse_overrides(overrides)
+        earlier = {key: value for key, value in self.overrides.items() if key not in changes}
+        study = build_study(self.study.dump(), changes, where="--set")
+        return replace(self, study=study, overrides=earlier | changes)
+
+    def refuse_received_code(self) -> None:
+        """A study file inside a run folder, such as its resolved.yaml, is a part of that folder."""
+        if self.study_file and (run := enclosing_run(Path(self.study_file))):
+            refuse_code(run, self._code())
+
+    def _code(self) -> Iterator[str]:
+        if folder := own_notebooks(self.folder):
+            yield f"the notebooks in {folder}"
+        yield from named_code(self.study)
+
+    def command(self, run: Run) -> str:
+        """It repeats the study. The run's own copy serves where no file and overrides would give the same."""
+        ray = ["--ray", address] if (address := run.manifest.get("cluster")) else []
+        if not self._repeats():
+            return shlex.join(["evalkit", "run", str(run.resolved_study), *ray])
+        return shlex.join(["evalkit", "run", str(self.study_file), *as_flags(self.overrides), *ray])
+
+    def _repeats(self) -> bool:
+        try:
+            return self.study_file is not None and load_study(self.study_file, self.overrides) == self.study
+        except InputError:
+            return False
+
+
+def own_notebooks(folder: str) -> Path | None:
+    """Those beside a study, as `evalkit init` leaves them. In a run folder they are only what was executed."""
+    notebooks = Path(folder, "notebooks")
+    is_a_run = os.path.exists(Path(folder, "manifest.json"))  # noqa: PTH110 (Path raises where it may not look)
+    return notebooks if os.path.isdir(notebooks) and not is_a_run else None  # noqa: PTH112
+
+
+def as_flags(overrides: dict[str, Any]) -> list[str]:
+    return [word for key, value in overrides.items() for word in ("--set", _setting(key, value))]
+
+
+def _setting(key: str, value: Any) -> str:
+    plain = f"{key}={value}"
+    try:
+        reads_back = isinstance(value, str) and parse_overrides([plain]) == {key: value}
+    except InputError:
+        reads_back = False
+    return plain if reads_back else f"{key}={json.dumps(value, ensure_ascii=False)}"
+
+
+def study_file(given: str | os.PathLike[str]) -> Path:
+    """The file, or else the ready study of that name, such as `quickstart`."""
+    path, ready = Path(given).expanduser().absolute(), bundled("params") / f"{given}.yaml"
+    return ready if not path.is_file() and Path(given).name == str(given) and ready.is_file() else path
+
+
+def make_request(study: StudyLike | None, overrides: Overrides = None) -> Request:
+    """Without a study, the overrides are the whole of it."""
+    changes = parse_overrides(overrides)
+    if study is None or isinstance(study, Study):
+        return Request(build_study(study.dump() if study else {}, changes), None, str(Path.cwd()), changes)
+    file = study_file(study)
+    return Request(load_study(file, changes), str(file), str(file.parent), changes)

@@ -1,0 +1,145 @@
+"""A run folder is data: what it holds or names is run only if this user made it, or says to trust it.
+
+A run is sealed with a key that only its maker has. The seal covers the folder's place, its study and its links,
+so it can be neither made up nor carried over to another folder.
+"""
+
+import hmac
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import platformdirs
+
+from evalkit.core.errors import InputError
+from evalkit.core.files import atomic, cache_dir, locked
+from evalkit.models.source import describe
+from evalkit.run import Run
+from evalkit.study import Study
+from evalkit.study.sets import EVALUATE_PREFIX
+from evalkit.workflows.as_run import as_run
+
+CURE = "If you trust it, add --trust, or trust=True in Python."
+_WRITTEN_INTO = ("notebooks", "logs", ".work", "pinned")  # every other file is replaced, never opened
+
+
+def _key() -> bytes:
+    try:
+        return _key_in(platformdirs.user_state_path("evalkit"))
+    except OSError:  # a container may have no home to write to
+        return _key_in(cache_dir("keys") / str(os.getuid()))
+
+
+def _key_in(folder: Path) -> bytes:
+    file = folder / "seal.key"
+    if not file.exists():
+        with locked(folder / "lock"):
+            if not file.exists():
+                with atomic(file) as partial:
+                    partial.touch(0o600)
+                    partial.write_text(secrets.token_hex(32))
+    return file.read_bytes()
+
+
+def _links(run: Run) -> dict[str, str]:
+    """The symbolic links through which a write could leave the folder, each with its target."""
+    roots = [run.path / name for name in _WRITTEN_INTO]
+    inside = (path for root in roots if not root.is_symlink() for path in root.rglob("*"))
+    found = (path for path in (run.path / "records", as_run(run).path, *roots, *inside) if path.is_symlink())
+    return {str(path.relative_to(run.path)): str(path.readlink()) for path in found}
+
+
+def _signature(run: Run) -> str:
+    manifest = run.manifest
+    covered = [str(run.path.resolve()), manifest.get("request"), manifest.get("study"), _links(run)]
+    return hmac.new(_key(), json.dumps(covered, sort_keys=True).encode(), "sha256").hexdigest()
+
+
+def seal(run: Run) -> None:
+    """Mark the run, as it is now, as this user's own."""
+    run.update_manifest(seal=_signature(run))
+
+
+def _is_sealed(run: Run) -> bool:
+    return "seal" in run.manifest and run.manifest["seal"] == _signature(run)
+
+
+def _builds_follow_the_study(run: Run) -> bool:
+    """Stages write the builds after the seal is set, so those must not ask for code that the study does not."""
+    manifest = run.manifest
+    study = manifest.get("study", {})
+
+    def is_inside(path: str) -> bool:
+        return Path(path).is_absolute() and Path(path).resolve().is_relative_to(run.path.resolve())
+
+    holds_its_model = any(is_inside(variant.get("model", "")) for variant in study.get("variants", ()))
+    for origin in (manifest, *manifest.get("merged", {}).values()):
+        for entry in (origin.get("variants") or {}).values():
+            if entry.get("build", {}).get("trust_remote_code") and not study.get("trust_remote_code"):
+                return False
+            paths = (entry.get(part, {}).get("path", "") for part in ("build", "tokenizer"))
+            if not holds_its_model and any(map(is_inside, paths)):
+                return False
+    return True
+
+
+def is_own(run: Run) -> bool:
+    return _is_sealed(run) and _builds_follow_the_study(run)
+
+
+def stray_links(run: Run) -> list[str]:
+    """Those that this user has not vouched for."""
+    links = _links(run)
+    return sorted(links) if links and not _is_sealed(run) else []
+
+
+def refuse_links(run: Run) -> None:
+    """Before anything is written to the folder."""
+    if links := stray_links(run):
+        raise InputError(
+            f"{run.path / links[0]} is a link, so a write could land outside the run folder. Remove it. {CURE}"
+        )
+
+
+def pickled(models: Iterable[str | None]) -> Iterator[str]:
+    for model in filter(None, dict.fromkeys(models)):
+        if any(file.endswith(".bin") for file in describe(model).weights):
+            yield f"the pickled weights of {model}"
+
+
+def named_code(study: Study) -> Iterator[str]:
+    """What measuring the study would run, or send away. Models come last, since those have to be looked up."""
+    for variant in study.variants:
+        if variant.launch:
+            yield f"a 'launch' command for '{variant.name}'"
+        if variant.endpoint:
+            key = f"your {variant.api_key_env} and " if variant.api_key_env else ""
+            yield f"the server {variant.endpoint}, which would be sent {key}the sets"
+    for spec in study.sets:
+        yield from (
+            f"the module {name}" for name in study.metrics_of(spec) if name.startswith(EVALUATE_PREFIX)
+        )
+    if study.trust_remote_code:
+        yield "a model's own code (trust_remote_code)"
+    if study.llama_cpp_source:
+        yield f"the converter in {study.llama_cpp_source}"
+    yield from pickled([study.model, *(variant.model for variant in study.variants if not variant.endpoint)])
+
+
+def refuse_code(run: Run, found: Iterable[str]) -> None:
+    """`found` is what the folder would have run. It is looked at only if the folder is not this user's own."""
+    if not is_own(run) and (code := next(iter(found), None)):
+        raise InputError(f"{run.path} is not known as a run that you made there, and it names {code}. {CURE}")
+
+
+def enclosing_run(file: Path) -> Run | None:
+    """The run folder that a study file came in, as resolved.yaml does."""
+    for run in map(Run, file.parents):
+        try:
+            if {"format_version", "study"} <= run.manifest.keys():
+                return run
+        except (InputError, OSError):  # some other program's manifest.json
+            continue
+    return None
