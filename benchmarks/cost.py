@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from evalkit.stages import cost
-from evalkit.stages.cost.capacity.engines import Engine, Stream
+from evalkit.stages.cost.capacity.engines import Engine, RequestStream
 from tests.cost.runs import study_of, write_run
 
 VARIANTS = {"f16": 1.6, "q8_0": 1.0, "q4_k_m": 0.9, "q4_0": 0.7}
@@ -39,7 +39,7 @@ def week_of_traffic(count: int) -> pd.DataFrame:
 def simulation_s(engine: Engine, log: pd.DataFrame) -> float:
     """One replica at 70% load, once numba has compiled it."""
     sizes = (log[name].to_numpy(np.int64, copy=True) for name in ("input_tokens", "output_tokens"))
-    stream = Stream(np.zeros(len(log)), *sizes, np.ones(len(log), bool))
+    stream = RequestStream(np.zeros(len(log)), *sizes, np.ones(len(log), bool))
     capacity_rps = 1000 / engine.replay(stream.where(np.arange(len(log)) < 1000))[1].max()
     arrival_s = np.cumsum(np.random.default_rng(1).exponential(1 / (0.7 * capacity_rps), len(log)))
     started = time.perf_counter()

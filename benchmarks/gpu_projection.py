@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu_projection [published_llama_bench.csv]
 
-It also prints the constants of evalkit/stages/cost/capacity/gpus.py, refitted.
+It also prints the constants of evalkit/stages/cost/capacity/projection.py, refitted.
 """
 
 import sys
@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import nnls
 
-from evalkit.stages.cost.capacity import gpus
+from evalkit.stages.cost.capacity import projection
+from evalkit.stages.cost.capacity.hardware import Gpu, find_gpu
 from evalkit.study.variants import GGUF_BITS
 
 PUBLISHED = Path(__file__).resolve().parents[2] / "shared/data/benchmarks/published_llama_bench.csv"
@@ -21,8 +22,8 @@ _OTHER_NAMES = {"H100 80GB HBM3": "H100 SXM", "A100 80GB": "A100-80GB", "A100 PC
 _OTHER_NAMES["A100 SXM 80GB"] = "A100-80GB SXM"
 
 
-def known_gpu(name: str) -> gpus.Gpu | None:
-    return gpus.find_gpu(_OTHER_NAMES.get(name, name)) or gpus.find_gpu(name.rpartition(" ")[0])
+def known_gpu(name: str) -> Gpu | None:
+    return find_gpu(_OTHER_NAMES.get(name, name)) or find_gpu(name.rpartition(" ")[0])
 
 
 def published_rows(path: Path, phase: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -33,9 +34,9 @@ def published_rows(path: Path, phase: str) -> tuple[np.ndarray, np.ndarray, np.n
         parameters, layers = MODELS[row.model]
         if gpu and phase == "decode":
             weights_bytes = parameters * GGUF_BITS[row.quant.lower()] / 8
-            rows.append((str(gpu), gpus.decode_terms(gpu, weights_bytes, layers), 1 / row.tg_tok_s))
+            rows.append((str(gpu), projection.decode_terms(gpu, weights_bytes, layers), 1 / row.tg_tok_s))
         elif gpu and pd.isna(row.note):  # the source's outliers are in prefill alone
-            rows.append((str(gpu), gpus.prefill_terms(gpu, parameters, layers), 1 / row.pp_tok_s))
+            rows.append((str(gpu), projection.prefill_terms(gpu, parameters, layers), 1 / row.pp_tok_s))
     names, terms, seconds = zip(*rows, strict=True)
     return np.array(names), np.array(terms), np.array(seconds)
 
@@ -53,10 +54,10 @@ def left_out_ratios(names: np.ndarray, terms: np.ndarray, seconds: np.ndarray) -
     return ratios
 
 
-def calibrate(names: np.ndarray, terms: np.ndarray, seconds: np.ndarray) -> gpus.Fit:
+def calibrate(names: np.ndarray, terms: np.ndarray, seconds: np.ndarray) -> projection.Calibration:
     ratios = left_out_ratios(names, terms, seconds)
     ends = np.quantile(ratios, 0.025, method="lower"), np.quantile(ratios, 0.975, method="higher")
-    return gpus.Fit(tuple(map(float, _weights(terms, seconds))), *map(float, ends))
+    return projection.Calibration(tuple(map(float, _weights(terms, seconds))), *map(float, ends))
 
 
 def projection_errors(names: np.ndarray, terms: np.ndarray, seconds: np.ndarray) -> tuple[float, float]:

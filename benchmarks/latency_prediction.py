@@ -26,7 +26,7 @@ from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.protocols import Request, Trial
 from evalkit.runtimes.targets import target_of
 from evalkit.stages import cost
-from evalkit.stages.cost.capacity.engines import Stream, latencies_ms
+from evalkit.stages.cost.capacity.engines import RequestStream, latencies_ms
 from evalkit.stages.cost.capacity.fitting import fit_steps
 from evalkit.stages.cost.capacity.sizing import saturated_rps
 from evalkit.stages.speed.prompts import Prompts
@@ -38,7 +38,7 @@ _BUSY_SHARE = 0.72  # requests served in a second of these trials, over capacity
 
 
 def serve(
-    build: Build, settings: dict[str, Any], split: tuple[int, int], streams: list[Stream]
+    build: Build, settings: dict[str, Any], split: tuple[int, int], streams: list[RequestStream]
 ) -> Iterator[tuple[str, Trial]]:
     """A worker's task: the engine as the speed stage set it up. `split` is prefill and decode threads."""
     model = runtime_class(build)(build, split[1])
@@ -48,7 +48,7 @@ def serve(
     prompts = Prompts(lambda text: len(model.tokenize(text)), cached_elsewhere=False)
     slots = engine.settings.slots
 
-    def trial(stream: Stream, count: int | None = None, concurrency: int | None = None) -> Trial:
+    def trial(stream: RequestStream, count: int | None = None, concurrency: int | None = None) -> Trial:
         rows = list(zip(*(column.tolist() for column in stream[:3]), strict=True))[:count]
         requests = [
             Request(prompts.synthetic(inputs), inputs, outputs, at_s) for at_s, inputs, outputs in rows
@@ -97,7 +97,7 @@ def main(run: Run, variant: str, seconds: float) -> bool:
     for load in LOADS:
         arrival_s = np.cumsum(random.exponential(size=count))
         arrival_s *= count / (load * capacity_rps) / arrival_s[-1]
-        stream = Stream(arrival_s, *traffic.lengths.draw(count), np.ones(count, bool))
+        stream = RequestStream(arrival_s, *traffic.lengths.draw(count), np.ones(count, bool))
         streams.append(engine.context.served(stream))
 
     task = {"build": target_of(build.variant, run), "settings": build.settings, "split": build.threads}

@@ -30,7 +30,7 @@ from evalkit.run import Run
 from evalkit.runtimes import build, worker
 from evalkit.runtimes.protocols import Request
 from evalkit.stages import cost
-from evalkit.stages.cost.capacity.engines import Stream, latencies_ms
+from evalkit.stages.cost.capacity.engines import RequestStream, latencies_ms
 from evalkit.stages.speed.prompts import Prompts
 from evalkit.study import stored_study
 from evalkit.workflows.serve import KEY_VARIABLE
@@ -89,7 +89,7 @@ async def load(
         return pd.DataFrame(await asyncio.gather(*sent), columns=columns)
 
 
-def bare_engine(chosen: Chosen, stream: Stream) -> list[float]:
+def bare_engine(chosen: Chosen, stream: RequestStream) -> list[float]:
     """A worker's task: the latencies with no server around the engine."""
     model = build.load(chosen.build, chosen.threads[1])
     model.set_threads(*chosen.threads)
@@ -124,7 +124,7 @@ def soak(run: Run, variant: str | None, seconds: float) -> bool:
     gaps = random.gamma(replicas if study.routing == "round_robin" else 1, size=math.ceil(rate_rps * seconds))
     due_s = (gaps.cumsum() - gaps) * seconds / gaps.sum()
     sizes = random.choice(peak[["input_tokens", "output_tokens"]].to_numpy(int), len(due_s))
-    stream, first = Stream(due_s, *sizes.T, np.ones(len(due_s), bool)), due_s < seconds / PERIODS
+    stream, first = RequestStream(due_s, *sizes.T, np.ones(len(due_s), bool)), due_s < seconds / PERIODS
 
     def in_process() -> list[float]:
         task = {"threads": max(chosen.threads), "chosen": chosen, "stream": stream.where(first)}

@@ -17,8 +17,8 @@ from evalkit.core.errors import InputError
 from evalkit.inputs.prices import CATALOG, read_price_list
 from evalkit.models.shape import Shape
 from evalkit.stages import cost
-from evalkit.stages.cost.capacity import gpus
-from evalkit.stages.cost.capacity.projection import gpu_of
+from evalkit.stages.cost.capacity import projection
+from evalkit.stages.cost.capacity.hardware import gpu_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.study import build_study, load_study
 from tests.cost.runs import ALL, SMALL, decided, study_of
@@ -158,7 +158,7 @@ def test_llama_bench_is_a_measurement_that_outlives_its_file(run, tmp_path, shar
 
 
 def test_the_gpu_fit_is_that_of_the_published_results(shared_data):
-    for phase, shipped in (("prefill", gpus.PREFILL), ("decode", gpus.DECODE)):
+    for phase, shipped in (("prefill", projection.PREFILL), ("decode", projection.DECODE)):
         rows = published_rows(shared_data / "benchmarks/published_llama_bench.csv", phase)
         np.testing.assert_allclose(np.hstack(shipped), np.hstack(calibrate(*rows)), rtol=0.002)
     error, coverage = projection_errors(*rows)

@@ -11,9 +11,9 @@ from evalkit.inputs.demand import resolve_demand
 from evalkit.inputs.logs import RequestLog
 from evalkit.stages.cost.capacity.engines import (
     PREFILL_TERMS,
-    Context,
+    ContextLimit,
+    RequestStream,
     StepEngine,
-    Stream,
     SweepEngine,
     latencies_ms,
 )
@@ -25,11 +25,11 @@ def any_engine(rng):
     slots = int(rng.integers(1, 9))
     if rng.random() < 0.25:
         pace = np.cumsum(rng.uniform(0.1, 2, slots + 1))
-        return SweepEngine(pace, rng.uniform(0, [0.1, 0.01, 0]), 0.02, Context(500))
+        return SweepEngine(pace, rng.uniform(0, [0.1, 0.01, 0]), 0.02, ContextLimit(500))
     decode_s = np.cumsum(rng.uniform(0, 0.01, slots + 1))
     policy = int(rng.choice(list(scheduler.POLICIES.values())))
     prefill_s = rng.uniform(0, 1e-3, 7) * [1, 1, 1, 1, 1, 1, 1e-3]
-    return StepEngine(decode_s, 1e-6, prefill_s, Context(500), policy, 256, float(rng.choice([0, 0.05])))
+    return StepEngine(decode_s, 1e-6, prefill_s, ContextLimit(500), policy, 256, float(rng.choice([0, 0.05])))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -37,7 +37,9 @@ def test_every_request_is_served_once_or_rejected(seed):
     rng = np.random.default_rng(seed)
     engine, count = any_engine(rng), 400
     arrival_s = np.sort(rng.uniform(0, 10 ** rng.uniform(0, 3), count)).round(1)  # some at the same instant
-    stream = Stream(arrival_s, rng.integers(1, 600, count), rng.integers(0, 40, count), np.ones(count, bool))
+    stream = RequestStream(
+        arrival_s, rng.integers(1, 600, count), rng.integers(0, 40, count), np.ones(count, bool)
+    )
     found = latencies_ms(engine, stream)
     assert len(found["latency_ms"]) == (stream.input_tokens + stream.output_tokens <= 500).sum()
     assert (found["ttft_ms"] > 0).all() and (found["ttft_ms"] <= found["latency_ms"]).all()
@@ -53,7 +55,7 @@ def test_every_token_of_every_request_is_worked_on_exactly_once(seed):
     engine = StepEngine(token_s * np.arange(slots + 1), 0.0, prefill_s, step_tokens=256)
     inputs, outputs = rng.integers(1, 600, count), rng.integers(1, 40, count)
     arrival_s = np.sort(rng.uniform(0, 10 ** rng.uniform(1, 3), count))
-    done_s = engine.replay(Stream(arrival_s, inputs, outputs, np.ones(count, bool)))[1]
+    done_s = engine.replay(RequestStream(arrival_s, inputs, outputs, np.ones(count, bool)))[1]
     work_s = token_s * (inputs + outputs - 1)
     idle_s = np.maximum(arrival_s - np.append(0, np.maximum.accumulate(done_s)[:-1]), 0).sum()
     assert done_s.max() - idle_s == pytest.approx(work_s.sum(), rel=1e-9)

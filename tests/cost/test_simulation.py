@@ -7,7 +7,13 @@ import pytest
 
 from evalkit.core import scheduler
 from evalkit.stages.cost import predicted_against_measured, read_builds
-from evalkit.stages.cost.capacity.engines import Context, StepEngine, Stream, SweepEngine, latencies_ms
+from evalkit.stages.cost.capacity.engines import (
+    ContextLimit,
+    RequestStream,
+    StepEngine,
+    SweepEngine,
+    latencies_ms,
+)
 from evalkit.stages.cost.capacity.fitting import one_stream
 from tests.cost.runs import ENCODER, serve, step_cost_s, study_of, write_run
 
@@ -17,7 +23,7 @@ COUNT = 200_000
 def poisson(rate, inputs, outputs, count=COUNT):
     arrival_s = np.cumsum(np.random.default_rng(1).exponential(1 / rate, count))
     sizes = (np.broadcast_to(tokens, count).astype(np.int64) for tokens in (inputs, outputs))
-    return Stream(arrival_s, *sizes, np.ones(count, bool))
+    return RequestStream(arrival_s, *sizes, np.ones(count, bool))
 
 
 def mean_latency_s(engine, stream):
@@ -31,7 +37,9 @@ def test_skipping_ahead_equals_the_engine_taken_a_step_at_a_time(policy, wait_s,
     rng = np.random.default_rng(policy)
     stream = poisson(rate, rng.integers(1, 600, 60), rng.integers(0, 25, 60), 60)
     prefill_s = np.array([3e-3, 1e-3, 2e-4, 1e-3, 5e-4, 7e-4, 3e-7])
-    engine = StepEngine(np.array([0, 8, 13, 18, 16]) / 1e3, 4e-6, prefill_s, Context(), policy, 256, wait_s)
+    engine = StepEngine(
+        np.array([0, 8, 13, 18, 16]) / 1e3, 4e-6, prefill_s, ContextLimit(), policy, 256, wait_s
+    )
 
     def cost_s(*make_up):
         return engine.step_s(np.array([make_up], float))[0]
@@ -46,7 +54,7 @@ def test_one_slot_follows_pollaczek_khinchine(load):
     service_s = 0.1 + 0.01 * (outputs - 1)
     rate = load / service_s.mean()
     expected_s = service_s.mean() + rate * (service_s**2).mean() / (2 * (1 - load))
-    engine = one_stream(Context(), token_s=0.01, prompt_token_s=0.001)
+    engine = one_stream(ContextLimit(), token_s=0.01, prompt_token_s=0.001)
     assert mean_latency_s(engine, poisson(rate, 100, outputs)) == pytest.approx(expected_s, rel=0.02)
 
 
@@ -58,7 +66,7 @@ def erlang_c_latency_s(rate, servers):
 
 
 def test_slots_that_do_not_slow_each_other_follow_erlang_c():
-    engine = replace(one_stream(Context(), 0, 0), decode_s=np.full(5, 0.005))
+    engine = replace(one_stream(ContextLimit(), 0, 0), decode_s=np.full(5, 0.005))
     stream = poisson(3, 1, 1 + np.random.default_rng(3).geometric(0.005, COUNT))
     assert mean_latency_s(engine, stream) == pytest.approx(erlang_c_latency_s(3, 4), rel=0.03)
 

@@ -8,8 +8,8 @@ import pandas as pd
 from evalkit.core.progress import progress
 from evalkit.inputs.demand import stored_demand
 from evalkit.run import Note, Run
-from evalkit.stages.cost.capacity.builds import Build, generates, read_builds
-from evalkit.stages.cost.capacity.engines import Context
+from evalkit.stages.cost.capacity.builds import MeasuredBuild, generates, read_builds
+from evalkit.stages.cost.capacity.engines import ContextLimit
 from evalkit.stages.cost.capacity.traffic import Traffic, build_traffic
 from evalkit.stages.cost.decision import evidence, sensitivity
 from evalkit.stages.cost.decision.candidates import Candidate
@@ -30,12 +30,12 @@ def check_offers(study: Study, run: Run | None = None) -> None:
     resolve_offers(study, run)
 
 
-def read_traffic(study: Study, run: Run, builds: list[Build]) -> Traffic:
+def read_traffic(study: Study, run: Run, builds: list[MeasuredBuild]) -> Traffic:
     demand = stored_demand(study, run, generates(builds))
     return build_traffic(demand, {build.variant.name: build.demand(demand) for build in reversed(builds)})
 
 
-def list_candidates(study: Study, run: Run, builds: list[Build], traffic: Traffic) -> list[Candidate]:
+def list_candidates(study: Study, run: Run, builds: list[MeasuredBuild], traffic: Traffic) -> list[Candidate]:
     manifest = run.manifest
     return [
         replace(each, command=measuring_command(study, each.offer, manifest))
@@ -46,7 +46,7 @@ def list_candidates(study: Study, run: Run, builds: list[Build], traffic: Traffi
 
 
 def assess_run(
-    study: Study, run: Run, builds: list[Build], verdicts: pd.DataFrame | None = None
+    study: Study, run: Run, builds: list[MeasuredBuild], verdicts: pd.DataFrame | None = None
 ) -> list[Outcome]:
     """`verdicts` replaces gates.csv, for changed margins."""
     traffic = read_traffic(study, run, builds)
@@ -60,7 +60,7 @@ def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Dec
 
 
 def traffic_summary(traffic: Traffic) -> dict[str, Any]:
-    sizes, log = traffic.lengths.served(Context()), traffic.demand.arrivals.log
+    sizes, log = traffic.lengths.served(ContextLimit()), traffic.demand.arrivals.log
     return {
         "kind": "bulk" if traffic.bulk else "log" if log else "rate",
         "mean_rps": traffic.mean_rps,
@@ -88,7 +88,7 @@ def _doubts(compared: pd.DataFrame, winner: pd.DataFrame) -> list[str]:
     ]
 
 
-def save(study: Study, run: Run, builds: list[Build], outcomes: list[Outcome]) -> Decision:
+def save(study: Study, run: Run, builds: list[MeasuredBuild], outcomes: list[Outcome]) -> Decision:
     """Work out all that the report shows, and write it. docs/cost.md lists the files."""
     traffic = outcomes[0].workload
     table, summary = decide(outcomes, run.table("quality"))

@@ -11,10 +11,9 @@ from evalkit.core.stats import UNKNOWN, Interval
 from evalkit.inputs.demand import Answers, Demand, stored_demand
 from evalkit.models.shape import Shape
 from evalkit.run import TABLES, Run
-from evalkit.stages.cost.capacity.engines import Context, Service
-from evalkit.stages.cost.capacity.fitting import fit_steps
-from evalkit.stages.cost.capacity.load_tests import LOAD_TESTS, LoadTest, load_tests
-from evalkit.stages.cost.capacity.server_fit import fit_server, refused_from
+from evalkit.stages.cost.capacity.engines import ContextLimit, Service
+from evalkit.stages.cost.capacity.fitting import fit_server, fit_steps, refused_from
+from evalkit.stages.cost.capacity.load_tests import LOAD_TESTS, LoadTestResult, load_tests
 from evalkit.study import Study, Variant
 
 _REQUEST_COLUMNS = ["scenario", "round", "threads", "status", "input_tokens", "output_tokens", "latency_ms"]
@@ -25,12 +24,12 @@ def _empty(columns: list[str]) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Build:
+class MeasuredBuild:
     """A variant on one machine. Whatever has not been measured is None or empty."""
 
     variant: Variant
     machine: str
-    context: Context
+    context: ContextLimit
     shape: Shape | None = None
     size_bytes: int | None = None
     error: str | None = None
@@ -39,7 +38,7 @@ class Build:
     hardware: dict[str, Any] = field(default_factory=dict, repr=False)
     speed: pd.DataFrame = _empty(TABLES["speed"].split())  # noqa: RUF009
     requests: pd.DataFrame = _empty(_REQUEST_COLUMNS)  # noqa: RUF009
-    uncut_context: Context | None = None  # the model's own, where `context` leaves out a log's outliers
+    uncut_context: ContextLimit | None = None  # the model's own, where `context` leaves out a log's outliers
     skipped: bool = False  # its `error` is only that it did not fit on this machine
 
     @property
@@ -51,7 +50,7 @@ class Build:
         return f"It did not run: {str(self.error).rstrip('.')}."
 
     @cached_property
-    def tests(self) -> dict[str, LoadTest]:
+    def tests(self) -> dict[str, LoadTestResult]:
         """By scenario."""
         return load_tests(self.requests, self.context, bool(self.variant.endpoint))
 
@@ -108,20 +107,22 @@ class Build:
         return Interval(*map(float, rows.iloc[0][["value", "low", "high"]])) if len(rows) else UNKNOWN
 
 
-def context_of(study: Study, variant: Variant, shape: Shape | None) -> Context:
-    limits = [study.speed.context, shape.context if shape else None, Context().tokens]
+def context_of(study: Study, variant: Variant, shape: Shape | None) -> ContextLimit:
+    limits = [study.speed.context, shape.context if shape else None, ContextLimit().tokens]
     task = shape.task if shape else variant.task or "generate"
-    return Context(min(filter(None, limits)), task == "generate")
+    return ContextLimit(min(filter(None, limits)), task == "generate")
 
 
-def cut_context(variant: Variant, context: Context, limit: int | None, timed_tokens: int = 0) -> Context:
+def cut_context(
+    variant: Variant, context: ContextLimit, limit: int | None, timed_tokens: int = 0
+) -> ContextLimit:
     """Only a generator that evalkit serves has slots to size, and they may have been timed with more room."""
     if limit is None or variant.endpoint or not context.generates:
         return context
     return context._replace(tokens=min(context.tokens, max(limit, timed_tokens)))
 
 
-def generates(builds: list[Build]) -> bool:
+def generates(builds: list[MeasuredBuild]) -> bool:
     """Whether requests have answers. A variant whose model could not be read has no say."""
     known = [build for build in builds if build.shape or build.settings or build.variant.endpoint]
     return not known or any(build.context.generates for build in known)
@@ -131,7 +132,7 @@ def _rows(table: pd.DataFrame, variant: str, machine: str) -> pd.DataFrame:
     return table[(table["variant"] == variant) & (table["machine"] == machine)] if len(table) else table
 
 
-def read_builds(study: Study, run: Run) -> list[Build]:
+def read_builds(study: Study, run: Run) -> list[MeasuredBuild]:
     """Each variant on each machine, with a model of its speed fitted to the timed steps."""
     manifest, variants, speed = run.manifest, run.table("variants"), run.table("speed")
     engines, steps, requests = map(run.records, ("engines", "steps", "requests"))
@@ -149,7 +150,7 @@ def read_builds(study: Study, run: Run) -> list[Build]:
             engine = _rows(engines, *key).replace({np.nan: None}).to_dict("records")
             settings = engine[0] if engine else {}
             if settings:  # in a merged run, the study's `speed.context` is only the first machine's
-                context = Context(
+                context = ContextLimit(
                     int(settings["max_context"] or context.tokens), settings["task"] == "generate"
                 )
             uncut, context = context, cut_context(variant, context, limit, int(settings.get("context") or 0))
@@ -159,7 +160,7 @@ def read_builds(study: Study, run: Run) -> list[Build]:
                 service = fit_server(figures, timed, context)
             elif settings and not failed:
                 service = fit_steps(settings, _rows(steps, *key), timed, context, shape)
-            build = Build(
+            build = MeasuredBuild(
                 variant,
                 row["machine"],
                 context,

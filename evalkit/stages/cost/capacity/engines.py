@@ -17,7 +17,7 @@ PERCENTILES = (50, 95, 99)
 PREFILL_TERMS = ("step", "first_8_tokens", "first_32_tokens", "token", "prompt", "answer", "depth")
 
 
-class Stream(NamedTuple):
+class RequestStream(NamedTuple):
     """The requests that one replica sees, in order of arrival."""
 
     arrival_s: Floats
@@ -25,11 +25,11 @@ class Stream(NamedTuple):
     output_tokens: Ints
     counted: NDArray[np.bool_]  # the others only build up the queue
 
-    def where(self, keep: NDArray[np.bool_]) -> "Stream":
-        return Stream(*(column[keep] for column in self))  # type: ignore[arg-type]
+    def where(self, keep: NDArray[np.bool_]) -> "RequestStream":
+        return RequestStream(*(column[keep] for column in self))  # type: ignore[arg-type]
 
 
-class Context(NamedTuple):
+class ContextLimit(NamedTuple):
     """What a model does with a long request: a generator rejects it, and an encoder truncates it."""
 
     tokens: int = 2**40
@@ -38,7 +38,7 @@ class Context(NamedTuple):
     def serves(self, input_tokens: Ints, output_tokens: Ints) -> NDArray[np.bool_]:
         return (input_tokens + output_tokens <= self.tokens) | (not self.generates)
 
-    def served(self, stream: Stream) -> Stream:
+    def served(self, stream: RequestStream) -> RequestStream:
         if self.generates:
             return stream.where(self.serves(stream.input_tokens, stream.output_tokens))
         return stream._replace(
@@ -61,7 +61,7 @@ class StepEngine:
     decode_s: Floats  # a step with no prompt in it, by the number of answers: 0 to `slots`
     decode_depth_s: float  # for each token of context that the answers attend to
     prefill_s: Floats  # a step with a prompt in it, for each of PREFILL_TERMS
-    context: Context = Context()  # noqa: RUF009
+    context: ContextLimit = ContextLimit()  # noqa: RUF009
     policy: int = scheduler.CONTINUOUS
     step_tokens: int = 2048
     batch_wait_s: float = 0.0
@@ -89,7 +89,7 @@ class StepEngine:
         without = np.interp(decode_seqs, np.arange(self.slots + 1), self.decode_s)
         return np.where(prefill_seqs > 0, with_prompt, without) + self.decode_depth_s * decode_depth
 
-    def replay(self, stream: Stream) -> tuple[Floats, Floats]:
+    def replay(self, stream: RequestStream) -> tuple[Floats, Floats]:
         from evalkit.stages.cost.capacity.simulation import replay_steps
 
         settings = (int(self.policy), int(self.step_tokens), float(self.batch_wait_s))
@@ -104,7 +104,7 @@ class SweepEngine:
     pace: Floats  # seconds of lone work that it does in a second, by concurrency: 0 to `slots`, then a queue
     first_token_s: Floats  # fixed, for each input token, and for each later token where answers come whole
     token_s: float  # for each token after the first
-    context: Context = Context()  # noqa: RUF009
+    context: ContextLimit = ContextLimit()  # noqa: RUF009
     least_input_tokens: float = 0  # a shorter prompt than any that was timed is not trusted to be quicker
 
     @property
@@ -125,7 +125,7 @@ class SweepEngine:
         inputs = np.maximum(input_tokens, self.least_input_tokens)
         return fixed + for_input * inputs + for_output * later, self.token_s * later.astype(float)
 
-    def replay(self, stream: Stream) -> tuple[Floats, Floats]:
+    def replay(self, stream: RequestStream) -> tuple[Floats, Floats]:
         from evalkit.stages.cost.capacity.simulation import replay_shared
 
         return replay_shared(stream.arrival_s, *self.alone_s(*stream[1:3]), self.pace)
@@ -157,7 +157,7 @@ class Service(NamedTuple):
         return self.likely, self.slow, self.fast
 
 
-def latencies_ms(engine: Engine, stream: Stream) -> dict[str, Floats]:
+def latencies_ms(engine: Engine, stream: RequestStream) -> dict[str, Floats]:
     """Each of MEASURES for each counted request that the engine serves."""
     stream = engine.context.served(stream)
     first_s, done_s = engine.replay(stream)

@@ -10,11 +10,11 @@ import pandas as pd
 from evalkit.core.stats import proportion_interval
 from evalkit.stages.cost.capacity.engines import (
     MEASURES,
-    Context,
+    ContextLimit,
     Engine,
     Floats,
     Percentiles,
-    Stream,
+    RequestStream,
     latencies_ms,
 )
 
@@ -39,14 +39,14 @@ class Failures(NamedTuple):
 class Miss(NamedTuple):
     """More requests of one test were over a target than chance can explain."""
 
-    test: "LoadTest"
+    test: "LoadTestResult"
     key: tuple[str, int]
     over: int
     of: int
 
 
 @dataclass(frozen=True, eq=False)
-class LoadTest:
+class LoadTestResult:
     """The requests of one scenario, without those that are known to be too long for the context."""
 
     scenario: str
@@ -112,7 +112,9 @@ class LoadTest:
         return self.scenario in LOAD_TESTS and self.unfinished >= max(5, len(self.requests) / 2)
 
 
-def load_tests(requests: pd.DataFrame, context: Context, served_elsewhere: bool) -> dict[str, LoadTest]:
+def load_tests(
+    requests: pd.DataFrame, context: ContextLimit, served_elsewhere: bool
+) -> dict[str, LoadTestResult]:
     """The share that is too long is counted from the traffic, and must not be counted twice."""
     requests = requests.reindex(columns=requests.columns.union([*MEASURES, "offered_rps"]))
     too_long = (requests["input_tokens"] + requests["output_tokens"] > context.tokens) | (
@@ -120,10 +122,10 @@ def load_tests(requests: pd.DataFrame, context: Context, served_elsewhere: bool)
     )
     requests = requests[~(too_long & (requests["status"] == "rejected"))]
     groups = {scenario: requests[requests["scenario"] == scenario] for scenario in _OF_THE_WORKLOAD}
-    return {name: LoadTest(name, rows, context.generates) for name, rows in groups.items() if len(rows)}
+    return {name: LoadTestResult(name, rows, context.generates) for name, rows in groups.items() if len(rows)}
 
 
-def tests_up_to(tests: dict[str, LoadTest], rps: float, flat_out: bool) -> list[LoadTest]:
+def tests_up_to(tests: dict[str, LoadTestResult], rps: float, flat_out: bool) -> list[LoadTestResult]:
     """Those that bear on a replica under this load: every lighter one, and the lightest that reaches it."""
     found = [test for test in tests.values() if test.scenario in ("single", "natural")]
     for test in sorted(
@@ -136,7 +138,7 @@ def tests_up_to(tests: dict[str, LoadTest], rps: float, flat_out: bool) -> list[
     return [*found, tests["bulk"]] if "bulk" in tests and (flat_out or untested) else found
 
 
-def failures_in(tests: list[LoadTest], limit: float) -> Failures:
+def failures_in(tests: list[LoadTestResult], limit: float) -> Failures:
     """Of all the tests together, unless one of them is clearly past the limit by itself."""
     each = [test.failures for test in tests]
     pooled = Failures(sum(one.failed for one in each), sum(one.sent for one in each))
@@ -158,6 +160,8 @@ def replay_trials(
         inputs, outputs = (sizes[column].to_numpy(np.int64, copy=True) for column in sizes)
         arrival_s = trial["arrival_s"].to_numpy(float, copy=True)
         trials.append(
-            latencies_ms(engine, Stream(arrival_s, inputs, outputs, np.array(trial["status"].isin(counted))))
+            latencies_ms(
+                engine, RequestStream(arrival_s, inputs, outputs, np.array(trial["status"].isin(counted)))
+            )
         )
     return {measure: np.concatenate([trial[measure] for trial in trials]) for measure in MEASURES}

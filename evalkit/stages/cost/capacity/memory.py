@@ -7,8 +7,8 @@ import numpy as np
 
 from evalkit.inputs.sizes import SLOTS, slot_context
 from evalkit.models.memory import estimate_memory
-from evalkit.stages.cost.capacity.builds import Build
-from evalkit.stages.cost.capacity.gpus import find_gpu
+from evalkit.stages.cost.capacity.builds import MeasuredBuild
+from evalkit.stages.cost.capacity.hardware import find_gpu
 from evalkit.study import Offer
 from evalkit.study.workload import Speed
 
@@ -16,7 +16,7 @@ HEADROOM = 0.2  # of an offer's memory, kept free where variants share it
 MOST_SLOTS = 64
 
 
-class Fit(NamedTuple):
+class MemoryFit(NamedTuple):
     needed_bytes: float
     available_bytes: float  # NaN where the offer does not say
     context: int
@@ -26,7 +26,7 @@ class Fit(NamedTuple):
     evidence: str
 
 
-def _available_bytes(offer: Offer, build: Build, on_gpu: bool, measured_here: bool) -> float:
+def _available_bytes(offer: Offer, build: MeasuredBuild, on_gpu: bool, measured_here: bool) -> float:
     hardware = build.hardware if measured_here else {}
     if on_gpu:
         named = find_gpu(offer.gpu or "")
@@ -38,8 +38,8 @@ def _available_bytes(offer: Offer, build: Build, on_gpu: bool, measured_here: bo
 
 
 def fit_memory(
-    build: Build, offer: Offer, speed: Speed, longest_tokens: int, measured_here: bool
-) -> Fit | None:
+    build: MeasuredBuild, offer: Offer, speed: Speed, longest_tokens: int, measured_here: bool
+) -> MemoryFit | None:
     """Room for the longest request in every slot. None where the model's size is unknown.
 
     The slots are those that were measured, or would be. Elsewhere, unless the study sets them, they are as
@@ -86,10 +86,10 @@ def fit_memory(
             slots = max(1, min(slots, most_slots))
     measured = measured_here and np.isfinite(peak) and context == timed_context
     evidence = "measured" if measured else "estimated"
-    return Fit(needed(context, slots), available, context, slots, most_slots, most_context, evidence)
+    return MemoryFit(needed(context, slots), available, context, slots, most_slots, most_context, evidence)
 
 
-def fitting_together(fits: dict[str, Fit]) -> list[str]:
+def fitting_together(fits: dict[str, MemoryFit]) -> list[str]:
     """The most variants that one machine holds at once with headroom: the smallest first."""
     together, used = [], 0.0
     for name, fit in sorted(fits.items(), key=lambda entry: entry[1].needed_bytes):

@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from evalkit.core.units import show_number
 from evalkit.models.shape import Shape
-from evalkit.stages.cost.capacity import gpus
-from evalkit.stages.cost.capacity.engines import Context, Service, StepEngine
+from evalkit.stages.cost.capacity.engines import ContextLimit, Floats, Service, StepEngine
 from evalkit.stages.cost.capacity.fitting import one_stream
-from evalkit.stages.cost.capacity.gpus import Gpu
+from evalkit.stages.cost.capacity.hardware import Gpu
 from evalkit.study import Offer
 
 _WIDER_PER_DECADE = 1.5  # of model size outside the calibration; a judgement, as are the next two
@@ -19,22 +19,35 @@ _WIDER_FOR_ENCODERS = 1.5
 _OTHER_CPU = 1.5  # how much faster or slower another model of core may be
 
 
-def gpu_of(offer: Offer) -> Gpu | None:
-    """The offer's GPU by its name, with the offer's own figures first."""
-    known = gpus.find_gpu(offer.gpu or "") or Gpu(np.nan, np.nan, np.nan)
-    gpu = Gpu(
-        offer.gpu_memory_bytes / 2**30 if offer.gpu_memory_bytes else known.memory_gib,
-        offer.bandwidth_bytes_per_s / 1e9 if offer.bandwidth_bytes_per_s else known.bandwidth_gb_per_s,
-        offer.tflops or known.tflops,
-    )
-    return gpu if np.isfinite(gpu).all() else None
+class Calibration(NamedTuple):
+    """Seconds for a token: `weights` on the terms, times between `fast` and `slow` 95 times in 100."""
+
+    weights: tuple[float, float]
+    fast: float
+    slow: float
 
 
-def project_gpu(gpu: Gpu, shape: Shape, weights_bytes: int, context: Context, slots: int) -> Service:
+def decode_terms(gpu: Gpu, weights_bytes: float, layers: int) -> Floats:
+    return np.array([weights_bytes / (gpu.bandwidth_gb_per_s * 1e9), layers])
+
+
+def prefill_terms(gpu: Gpu, parameters: float, layers: int) -> Floats:
+    """For a token of a 512-token prompt."""
+    return np.array([2 * parameters / (gpu.tflops * 1e12), layers])
+
+
+# Fitted to published llama-bench results for Llama 2 7B and Llama 3 8B and 70B; the ranges are those of the
+# errors with each GPU left out in turn. benchmarks/gpu_projection.py refits them, and so does a test.
+DECODE = Calibration((1.123, 6.075e-5), 0.735, 1.644)
+PREFILL = Calibration((1.740, 1.111e-6), 0.674, 2.347)
+CALIBRATED_PARAMETERS = (6.7e9, 70.6e9)
+
+
+def project_gpu(gpu: Gpu, shape: Shape, weights_bytes: int, context: ContextLimit, slots: int) -> Service:
     """From one slow stream to ideal batching over `slots`. The likely figure is for one stream."""
-    token_s = float(gpus.decode_terms(gpu, weights_bytes, shape.layers) @ gpus.DECODE.weights)
-    prompt_token_s = float(gpus.prefill_terms(gpu, shape.parameters, shape.layers) @ gpus.PREFILL.weights)
-    least, most = gpus.CALIBRATED_PARAMETERS
+    token_s = float(decode_terms(gpu, weights_bytes, shape.layers) @ DECODE.weights)
+    prompt_token_s = float(prefill_terms(gpu, shape.parameters, shape.layers) @ PREFILL.weights)
+    least, most = CALIBRATED_PARAMETERS
     decades = max(math.log10(least / shape.parameters), math.log10(shape.parameters / most), 0)
     wider = _WIDER_PER_DECADE**decades * (1 if context.generates else _WIDER_FOR_ENCODERS)
     cache_bytes = 4 * shape.layers * shape.kv_heads * shape.head_dim  # for a token: keys and values in f16
@@ -44,8 +57,8 @@ def project_gpu(gpu: Gpu, shape: Shape, weights_bytes: int, context: Context, sl
         stream = one_stream(context, token_s * decode, prompt_token_s * prefill, token_s * decode)
         return replace(stream, decode_depth_s=decode * cache_bytes / (gpu.bandwidth_gb_per_s * 1e9))
 
-    fast = engine(gpus.DECODE.fast / wider, gpus.PREFILL.fast / wider)
-    compute_s = np.arange(slots + 1) * prompt_token_s * gpus.PREFILL.fast / wider
+    fast = engine(DECODE.fast / wider, PREFILL.fast / wider)
+    compute_s = np.arange(slots + 1) * prompt_token_s * PREFILL.fast / wider
     batched = replace(fast, decode_s=np.maximum(fast.decode_s[1], compute_s))
     notes = [f"Projected from published GPU results: one stream at worst, {slots} batched at best."]
     if decades:
@@ -53,7 +66,7 @@ def project_gpu(gpu: Gpu, shape: Shape, weights_bytes: int, context: Context, sl
         notes.append(
             f"Those results are for 7B to 70B parameters and this model has {size}B, so the range is wider."
         )
-    slow = engine(gpus.DECODE.slow * wider, gpus.PREFILL.slow * wider)
+    slow = engine(DECODE.slow * wider, PREFILL.slow * wider)
     return Service(engine(1, 1), slow, batched, "estimated", notes=tuple(notes))
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from evalkit.stages.cost.capacity.engines import Engine, Percentiles, Stream, latencies_ms, percentiles
+from evalkit.stages.cost.capacity.engines import Engine, Percentiles, RequestStream, latencies_ms, percentiles
 from evalkit.stages.cost.capacity.traffic import Traffic
 
 # Requests in one simulation. An estimate's own error dwarfs the noise of a short one.
@@ -33,7 +33,7 @@ def saturated_rps(engine: Engine, traffic: Traffic) -> float:
     if ("saturated", engine) not in memo:
         count = max(2000, 100 * engine.slots)
         stream = engine.context.served(
-            Stream(np.zeros(count), *traffic.lengths.draw(count), np.ones(count, bool))
+            RequestStream(np.zeros(count), *traffic.lengths.draw(count), np.ones(count, bool))
         )
         done_s = engine.replay(stream)[1]
         memo["saturated", engine] = count / done_s.max() if done_s.any() else np.nan

@@ -4,14 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from evalkit.core.units import MONTH_S, show_number
 from evalkit.inputs.demand import Demand
-from evalkit.stages.cost.capacity.engines import Floats, Ints, Stream
-from evalkit.stages.cost.capacity.lengths import Lengths
+from evalkit.stages.cost.capacity.engines import ContextLimit, Floats, Ints, RequestStream
 from evalkit.study.workload import Bulk
 
 BUSY_S = 300.0  # the busiest period of a log lasts this long,
@@ -20,6 +19,68 @@ _TYPICAL_WINDOWS = 8
 _MOST_DEALT = 16  # a larger fleet is replayed as this many replicas at the same load on each
 _NEIGHBOURS = 10  # growth adds requests among this many logged ones on either side
 APART_S = 1e5  # separates pieces of a stream that must not queue behind each other
+_SAMPLE = 8000
+
+
+class Served(NamedTuple):
+    """The part of the traffic that fits a model's context."""
+
+    share: float
+    truncated_share: float
+    input_tokens: float  # means, as the model sees them
+    output_tokens: float
+    longest_tokens: int
+    p95_tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Lengths:
+    """Request sizes in tokens: one row for each request of a log, else a population to draw from."""
+
+    demand: Demand
+    input_factor: float = 1.0
+    output_factor: float = 1.0
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # whatever depends on no rate
+
+    @property
+    def inputs(self) -> Ints:
+        return self.demand.sizes[:, 0]
+
+    @property
+    def outputs(self) -> Ints:
+        return self.demand.sizes[:, 1]
+
+    def take(self, rows: Ints | slice) -> tuple[Ints, Ints]:
+        inputs = np.maximum(np.rint(self.inputs[rows] * self.input_factor), 1)
+        return inputs.astype(np.int64), np.rint(self.outputs[rows] * self.output_factor).astype(np.int64)
+
+    def draw(self, count: int) -> tuple[Ints, Ints]:
+        """Rows spread evenly over the population, in a fixed shuffled order."""
+        return self.take(np.random.default_rng(0).permutation(count) * len(self.inputs) // count)
+
+    def sample(self, context: ContextLimit) -> tuple[Ints, Ints]:
+        """Enough of the requests that fit the context for a percentile, as the model sees them."""
+        if ("sample", context) not in self.memo:
+            inputs, outputs = self.draw(min(len(self.inputs), _SAMPLE))
+            fits = context.serves(inputs, outputs)
+            self.memo["sample", context] = (
+                np.minimum(inputs[fits], context.tokens),
+                outputs[fits] * context.generates,
+            )
+        return self.memo["sample", context]
+
+    def served(self, context: ContextLimit) -> Served:
+        if context not in self.memo:
+            inputs, outputs = self.take(slice(None))
+            fits = context.serves(inputs, outputs)
+            truncated = 0.0 if context.generates else float((inputs > context.tokens).mean())
+            inputs, outputs = np.minimum(inputs[fits], context.tokens), outputs[fits] * context.generates
+            means = (float(inputs.mean()), float(outputs.mean())) if fits.any() else (np.nan, np.nan)
+            longest, p95 = (
+                np.percentile(inputs + outputs, [100, 95], method="higher") if fits.any() else (0, 0)
+            )
+            self.memo[context] = Served(float(fits.mean()), truncated, *means, int(longest), int(p95))
+        return self.memo[context]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +138,19 @@ class Traffic:
     def demand(self) -> Demand:
         return self.lengths.demand
 
-    def streams(self, replicas: int, size: int) -> dict[str, Stream]:
+    def streams(self, replicas: int, size: int) -> dict[str, RequestStream]:
         """About `size` requests of each period in which the latency target must hold."""
         if (replicas, size) not in self.memo:
             self.memo[replicas, size] = self._streams(replicas, size)
         return self.memo[replicas, size]
 
-    def idle_streams(self, size: int) -> list[Stream]:
+    def idle_streams(self, size: int) -> list[RequestStream]:
         """The same periods with every request alone on its replica: the best that more replicas can do."""
         samples = [self.lengths.draw(size)]
         for rows in self.busiest.values():
             samples.append(self.lengths.take(slice(rows.start, rows.stop, math.ceil(len(rows) / size))))
         return [
-            Stream(
+            RequestStream(
                 np.arange(len(inputs), dtype=np.float64) * APART_S,
                 inputs,
                 outputs,
@@ -110,7 +171,7 @@ class Traffic:
         grown = _grown(self.time_s, range(count), min(self.scale, max(1, 300_000 / count)), rng)[0]
         return grown if len(grown) else self.time_s[:1]
 
-    def _streams(self, replicas: int, size: int) -> dict[str, Stream]:
+    def _streams(self, replicas: int, size: int) -> dict[str, RequestStream]:
         rng = np.random.default_rng(self.seed)
         if self.time_s is None:
             # Of Poisson arrivals, taking turns leaves every nth, and chance leaves a slower Poisson stream.
@@ -119,7 +180,7 @@ class Traffic:
             arrival_s *= size * replicas / arrival_s[-1] / self.scale
             rest = (*self.lengths.draw(size), np.ones(size, bool))
             rates = {"peak": self.busiest_rps, "typical": self.rate_rps}
-            return {period: Stream(arrival_s / rate, *rest) for period, rate in rates.items()}
+            return {period: RequestStream(arrival_s / rate, *rest) for period, rate in rates.items()}
 
         count, dealt = len(self.time_s), min(replicas, _MOST_DEALT)
         growth = self.scale * dealt / replicas
@@ -137,7 +198,7 @@ class Traffic:
 
     def _dealt(
         self, time_s: Floats, windows: list[range], growth: float, replicas: int, size: int, rng: Any
-    ) -> Stream:
+    ) -> RequestStream:
         """Deal each window out to the replicas, and join the hands of as many as make `size` requests."""
         pieces: list[tuple[Floats, Ints, Any]] = []
         end_s = 0.0
@@ -157,7 +218,7 @@ class Traffic:
         if not pieces:  # thinned to nothing
             pieces = [(np.zeros(1), np.array([windows[0].start]), np.ones(1, bool))]
         arrival_s, rows, counted = map(np.concatenate, zip(*pieces, strict=True))
-        return Stream(arrival_s, *self.lengths.take(rows), counted)
+        return RequestStream(arrival_s, *self.lengths.take(rows), counted)
 
 
 def _grown(time_s: Floats, window: range, growth: float, rng: np.random.Generator) -> tuple[Floats, Ints]:

@@ -9,12 +9,12 @@ from evalkit.core.stats import UNKNOWN, Interval
 from evalkit.core.units import show_number
 from evalkit.inputs.demand import Demand
 from evalkit.inputs.llama_bench import LlamaBench
-from evalkit.stages.cost.capacity.builds import Build
-from evalkit.stages.cost.capacity.engines import MEASURES, PERCENTILES, Context, Service, StepEngine
+from evalkit.stages.cost.capacity.builds import MeasuredBuild
+from evalkit.stages.cost.capacity.engines import MEASURES, PERCENTILES, ContextLimit, Service, StepEngine
 from evalkit.stages.cost.capacity.fitting import fit_llama_bench
-from evalkit.stages.cost.capacity.hardware import Mismatch, mismatch
-from evalkit.stages.cost.capacity.memory import Fit, fit_memory
-from evalkit.stages.cost.capacity.projection import gpu_of, project_cpu, project_gpu
+from evalkit.stages.cost.capacity.hardware import Mismatch, gpu_of, mismatch
+from evalkit.stages.cost.capacity.memory import MemoryFit, fit_memory
+from evalkit.stages.cost.capacity.projection import project_cpu, project_gpu
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.pricing.listings import Offers, price_note
 from evalkit.study import Offer
@@ -33,10 +33,10 @@ class Usage(NamedTuple):
 class Candidate:
     name: str
     offer: Offer
-    build: Build | None  # None for an offer of a model that the study does not have
+    build: MeasuredBuild | None  # None for an offer of a model that the study does not have
     measured_here: bool  # whether the build's measurements are of this very offer
-    context: Context
-    memory: Fit | None = None
+    context: ContextLimit
+    memory: MemoryFit | None = None
     service: Service | None = field(default=None, repr=False)
     no_service: str = ""  # why not, as a sentence
     replicas_per_machine: int = 1
@@ -60,7 +60,7 @@ class Candidate:
         return "declared" if self.offer.capacity_rps else self.service.evidence if self.service else None
 
 
-def _hosted(candidate: Candidate, build: Build, demand: Demand) -> Candidate:
+def _hosted(candidate: Candidate, build: MeasuredBuild, demand: Demand) -> Candidate:
     """No replica can be added to a hosted API, so its latency is the worst that was measured."""
     timed_ms = {}
     for key in ((measure, percent) for measure in MEASURES for percent in PERCENTILES):
@@ -75,7 +75,7 @@ def _hosted(candidate: Candidate, build: Build, demand: Demand) -> Candidate:
     return replace(candidate, service=None, timed_ms=timed_ms, usage=usage)
 
 
-def _projected(build: Build, offer: Offer, memory: Fit | None) -> Service | str:
+def _projected(build: MeasuredBuild, offer: Offer, memory: MemoryFit | None) -> Service | str:
     """The variant's speed on hardware that it was not run on, or why there is no estimate."""
     if not (build.shape and build.weights_bytes and memory):
         return "The model's size is unknown, so no speed is projected."
@@ -94,7 +94,7 @@ def _projected(build: Build, offer: Offer, memory: Fit | None) -> Service | str:
     return "An estimate for another CPU needs the thread sweep of a run on a CPU (speed.sweeps)."
 
 
-def _benched(bench: LlamaBench, build: Build | None, context: Context) -> Service | str:
+def _benched(bench: LlamaBench, build: MeasuredBuild | None, context: ContextLimit) -> Service | str:
     if build and build.shape and not 0.8 < bench.parameters / build.shape.parameters < 1.25:
         theirs, ours = (show_number(count / 1e6) for count in (bench.parameters, build.shape.parameters))
         return f"llama-bench timed a model of {theirs}M parameters, and this one has {ours}M."
@@ -122,7 +122,7 @@ def _usable(candidate: Candidate) -> float:
 
 
 def make_candidate(
-    offer: Offer, build: Build | None, here: bool, offers: Offers, traffic: Traffic
+    offer: Offer, build: MeasuredBuild | None, here: bool, offers: Offers, traffic: Traffic
 ) -> Candidate:
     """`here` says that the build was measured on this very offer."""
     notes = list(filter(None, [price_note(offer)]))
@@ -132,7 +132,7 @@ def make_candidate(
         notes.append(f"It was measured on {offer.name}, so the speed that the offer gives is not used.")
     variant = build.variant.name if build else offer.variant
     name = f"{variant}@{offer.name}" if variant else offer.name
-    traffic, context = traffic.of(variant), build.context if build else Context()
+    traffic, context = traffic.of(variant), build.context if build else ContextLimit()
     if build and build.uncut_context and offer.by_the_token:  # a hosted API has no slots to size
         context = build.uncut_context
     candidate = Candidate(name, offer, build, here, context, notes=tuple(notes))

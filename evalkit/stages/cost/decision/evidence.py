@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from evalkit.core.stats import Interval, quantile_interval
-from evalkit.stages.cost.capacity.builds import Build
+from evalkit.stages.cost.capacity.builds import MeasuredBuild
 from evalkit.stages.cost.capacity.engines import MEASURES, PERCENTILES, Service, latencies_ms, percentiles
 from evalkit.stages.cost.capacity.load_tests import LOAD_TESTS, replay_trials
 from evalkit.stages.cost.capacity.memory import fitting_together
@@ -22,7 +22,7 @@ _COMPARED = (
 )
 
 
-def _compared(build: Build, service: Service, scenario: str) -> Iterator[tuple[Any, ...]]:
+def _compared(build: MeasuredBuild, service: Service, scenario: str) -> Iterator[tuple[Any, ...]]:
     requests = build.requests[build.requests["scenario"] == scenario]
     answered, held_out = requests[requests["status"] == "ok"], scenario in LOAD_TESTS
     if answered.empty:
@@ -53,7 +53,7 @@ def _compared(build: Build, service: Service, scenario: str) -> Iterator[tuple[A
             yield *where, f"{measure}_{name}", *measured, predicted[0], *ends, error, len(answered), held_out
 
 
-def predicted_against_measured(builds: list[Build]) -> pd.DataFrame:
+def predicted_against_measured(builds: list[MeasuredBuild]) -> pd.DataFrame:
     """The load tests, which the fit never saw, beside the simulation of the same arrivals.
 
     Where they are missing, as for a bulk job, `single` stands in, with `held_out` false.
@@ -66,7 +66,7 @@ def predicted_against_measured(builds: list[Build]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=_COMPARED.split())
 
 
-def latency_against_load(builds: list[Build], traffic: Traffic) -> pd.DataFrame:
+def latency_against_load(builds: list[MeasuredBuild], traffic: Traffic) -> pd.DataFrame:
     """One replica of each measured variant, on random arrivals of the workload's sizes."""
     rows = []
     for build in builds:

@@ -8,7 +8,7 @@ import pandas as pd
 from evalkit.core.units import show_bytes, show_duration, show_share
 from evalkit.inputs.sizes import context_for
 from evalkit.stages.cost.capacity.engines import Percentiles
-from evalkit.stages.cost.capacity.load_tests import NEAR, Failures, LoadTest, Miss
+from evalkit.stages.cost.capacity.load_tests import NEAR, Failures, LoadTestResult, Miss
 from evalkit.stages.cost.capacity.sizing import SIMULATED_REQUESTS, idle_latency, misses
 from evalkit.stages.cost.capacity.traffic import Traffic, show_rate
 from evalkit.stages.cost.decision.candidates import Candidate
@@ -183,7 +183,7 @@ def retime(candidate: Candidate) -> str:
     return f"{cure} If the server ends its answers early, name a set as workload.prompts." if served else cure
 
 
-def _timed_latency(candidate: Candidate, targets: Percentiles, tests: list[LoadTest]) -> Check:
+def _timed_latency(candidate: Candidate, targets: Percentiles, tests: list[LoadTestResult]) -> Check:
     timed = candidate.timed_ms
     if misses({key: figure.low for key, figure in timed.items()}, targets):
         return too_slow("As measured", {key: figure.value for key, figure in timed.items()}, targets) or PASS
@@ -222,7 +222,7 @@ def _simulated_latency(candidate: Candidate, traffic: Traffic, targets: Percenti
 
 
 def latency(
-    study: Study, candidate: Candidate, traffic: Traffic, tests: list[LoadTest], gap: Gap | None
+    study: Study, candidate: Candidate, traffic: Traffic, tests: list[LoadTestResult], gap: Gap | None
 ) -> Check | None:
     """Timings of shorter requests than the workload's can fail it, and those of longer ones can pass it."""
     if not (targets := study.slo.targets_ms):
@@ -237,7 +237,9 @@ def latency(
     return Check("inconclusive", gap.reason, retime(candidate), unmeasured=unopposed)
 
 
-def under_load(study: Study, candidate: Candidate, tests: list[LoadTest], replica_rps: float) -> Check | None:
+def under_load(
+    study: Study, candidate: Candidate, tests: list[LoadTestResult], replica_rps: float
+) -> Check | None:
     """A real test that the simulation got wrong, at a load that each replica would have to carry."""
     assert candidate.service
     targets = study.slo.targets_ms
@@ -280,7 +282,7 @@ def availability(study: Study, candidate: Candidate, traffic: Traffic) -> Check 
 
 
 def capacity(
-    candidate: Candidate, traffic: Traffic, sized: bool, gap: Gap | None, overload: LoadTest | None
+    candidate: Candidate, traffic: Traffic, sized: bool, gap: Gap | None, overload: LoadTestResult | None
 ) -> Check | None:
     """Not a gate of the study, and never assumed: a fleet of unknown or estimated size is not recommended."""
     build, offer = candidate.build, candidate.offer

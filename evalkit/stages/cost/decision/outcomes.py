@@ -9,7 +9,7 @@ import pandas as pd
 from evalkit.core.stats import Interval
 from evalkit.stages.cost.capacity import sizing
 from evalkit.stages.cost.capacity.engines import Engine, Percentiles
-from evalkit.stages.cost.capacity.load_tests import NEAR, Failures, LoadTest, failures_in, tests_up_to
+from evalkit.stages.cost.capacity.load_tests import NEAR, Failures, LoadTestResult, failures_in, tests_up_to
 from evalkit.stages.cost.capacity.sizing import SIMULATED_REQUESTS, whole
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.decision import gates
@@ -71,7 +71,7 @@ class Outcome:
         return self.traffic.peak_rps / (self.fleet.serving if self.fleet else 1)
 
     @cached_property
-    def tests(self) -> list[LoadTest]:
+    def tests(self) -> list[LoadTestResult]:
         """The real tests that bear on this load."""
         build = self.candidate.build
         if not (build and self.candidate.measured_here):
@@ -95,7 +95,7 @@ class Outcome:
         return bool(self.gap and self.gate and self.checks[self.gate].reason == self.gap.reason)
 
     @property
-    def _like_tests(self) -> list[LoadTest]:
+    def _like_tests(self) -> list[LoadTestResult]:
         """Those whose requests were no longer than the workload's, so that a slow one counts against it."""
         served = self.traffic.lengths.served(self.candidate.context)
         most = 2 * (served.input_tokens + served.output_tokens) + 16

@@ -7,14 +7,14 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from evalkit.stages.cost.capacity.builds import Build
+from evalkit.stages.cost.capacity.builds import MeasuredBuild
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.decision.candidates import Candidate, make_candidate
 from evalkit.stages.cost.pricing.listings import Offers
 from evalkit.study import Offer, Study
 
 
-def _machines(offers: Offers, builds: list[Build]) -> dict[str, Offer]:
+def _machines(offers: Offers, builds: list[MeasuredBuild]) -> dict[str, Offer]:
     """The offer of each machine that was run on. A merged run lists all but the first among its offers."""
     names = list(dict.fromkeys(build.machine for build in builds))
     listed = {offer.name: offer for offer in (offers.machine, *offers.others)}
@@ -23,10 +23,10 @@ def _machines(offers: Offers, builds: list[Build]) -> dict[str, Offer]:
     return {name: listed.get(name) or Offer(name=name) for name in names}
 
 
-def pair_up(study: Study, offers: Offers, builds: list[Build], traffic: Traffic) -> list[Candidate]:
+def pair_up(study: Study, offers: Offers, builds: list[MeasuredBuild], traffic: Traffic) -> list[Candidate]:
     """Each measured machine with the variants that ran on it, the other offers, then unpriced endpoints."""
     machines = _machines(offers, builds)
-    pairs: list[tuple[Offer, Build | None, bool]] = []
+    pairs: list[tuple[Offer, MeasuredBuild | None, bool]] = []
     for build in builds:
         offer = machines[build.machine]
         if offer.variant == build.variant.name or not (offer.variant or build.variant.endpoint):

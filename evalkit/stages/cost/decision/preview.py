@@ -10,7 +10,7 @@ from evalkit.core import host
 from evalkit.inputs.demand import Demand, resolve_demand
 from evalkit.inputs.logs import read_workload_log
 from evalkit.models.shape import Shape
-from evalkit.stages.cost.capacity.builds import Build, context_of, cut_context
+from evalkit.stages.cost.capacity.builds import MeasuredBuild, context_of, cut_context
 from evalkit.stages.cost.capacity.engines import Engine, StepEngine
 from evalkit.stages.cost.capacity.traffic import Traffic, build_traffic
 from evalkit.stages.cost.decision.candidates import Candidate
@@ -60,13 +60,13 @@ def _row(outcome: Outcome) -> dict[str, Any]:
 
 def _unbuilt(
     study: Study, variant: Variant, shape: Shape | None, size_bytes: int | None, limit: int | None
-) -> Build:
+) -> MeasuredBuild:
     """A config that lacks a dimension says nothing of size or speed."""
     if variant.endpoint or not (shape and shape.parameters > 0 and shape.layers > 0 and shape.context > 0):
         shape = None
     uncut = context_of(study, variant, shape)
     context = cut_context(variant, uncut, limit)
-    return Build(
+    return MeasuredBuild(
         variant,
         study.machine.name,
         context,

@@ -6,8 +6,8 @@ import numpy as np
 
 from evalkit.inputs.sizes import long_request
 from evalkit.stages.cost.capacity.engines import Ints, Percentiles, Service
-from evalkit.stages.cost.capacity.lengths import Lengths
 from evalkit.stages.cost.capacity.load_tests import NEAR
+from evalkit.stages.cost.capacity.traffic import Lengths
 from evalkit.stages.cost.decision.candidates import Candidate
 
 MODELLED = 2.0  # how far a model of time by length is trusted beyond what it was fitted to

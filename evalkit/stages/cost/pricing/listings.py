@@ -12,8 +12,7 @@ from evalkit.core.errors import InputError, suggest
 from evalkit.inputs.llama_bench import BenchTest, LlamaBench, read_llama_bench
 from evalkit.inputs.prices import CATALOG, Listing, read_price_list
 from evalkit.run import Run
-from evalkit.stages.cost.capacity.gpus import GPUS
-from evalkit.stages.cost.capacity.projection import gpu_of
+from evalkit.stages.cost.capacity.hardware import GPUS, gpu_of
 from evalkit.study import Offer, Study
 
 STALE_DAYS = 180
