@@ -119,19 +119,16 @@ class Machine(Settings):
         return self
 
     def _first_given(self, keys: tuple[str, ...]) -> str | None:
-        given = self.dump()
-        return next((key for key in keys if given.get(key, False) is not False), None)
+        given = self.given_keys
+        return next((key for key in keys if key in given), None)
+
+    @property
+    def given_keys(self) -> set[str]:
+        return {key for key, value in self.dump().items() if value is not False}
 
     @property
     def usd_per_month(self) -> float | None:
         return None if self.price is None else parse_usd_per_month(self.price)
-
-    @property
-    def billed_in_s(self) -> float:
-        """A price by the day or longer is billed in whole such units, and any other by the second."""
-        _, *unit = re.split("/| per ", (self.price or "").lower())
-        unit_s = MONTH_S / parse_usd_per_month(f"1/{unit[0]}") if unit else 1.0
-        return self.billing_step_s or (unit_s if unit_s > 2 * 3600 else 1.0)
 
     @property
     def has_gpu(self) -> bool:

@@ -1,15 +1,43 @@
 """How many replicas a workload needs, and the latency that they give."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.stages.cost.capacity.engines import Engine, Percentiles, RequestStream, latencies_ms, percentiles
+from evalkit.stages.cost.capacity.engines import (
+    Engine,
+    Floats,
+    Percentiles,
+    RequestStream,
+    Service,
+    latencies_ms,
+    percentiles,
+)
 from evalkit.stages.cost.capacity.traffic import Traffic
 
 # Requests in one simulation. An estimate's own error dwarfs the noise of a short one.
 SIMULATED_REQUESTS = {"simulated": 8000, "estimated": 1000}
 _MOST_EXTRA = 256  # times the replicas that the load alone needs: past this, a target is out of reach
+
+
+class Fleet(NamedTuple):
+    machines: int  # paid for, spares included
+    serving: int  # replicas that the traffic needs
+    demand: float  # machines that the peak needs, before rounding up
+    machine_rps: float  # what one machine sustains
+    meets_target: bool
+
+    def job_s(self, traffic: Traffic, cold_start_s: float) -> float:
+        """How long a bulk job takes, from the start of its machines."""
+        assert traffic.bulk
+        working_s = traffic.bulk.items * traffic.scale / (self.machines * self.machine_rps)
+        return working_s + np.nan_to_num(cold_start_s)
+
+
+class ColdStarts(NamedTuple):
+    share: float  # of requests that wait for one
+    delays_ms: Floats  # for a sample of requests; 0 for those that find a replica running
 
 
 def whole(count: float) -> int:
@@ -84,3 +112,17 @@ def fewest_replicas(
         middle = (too_few + enough) // 2
         too_few, enough = (too_few, middle) if meets(middle) else (middle, enough)
     return enough
+
+
+def with_cold_starts(
+    service: Service | None, traffic: Traffic, replicas: int, cold: ColdStarts
+) -> Percentiles:
+    """Typical latency with the waits added. Without a `service` it is the waits alone, so a floor."""
+    if service is None:
+        return percentiles({"ttft_ms": cold.delays_ms, "latency_ms": cold.delays_ms})
+    stream = traffic.streams(replicas, SIMULATED_REQUESTS[service.evidence])["typical"]
+    warm = latencies_ms(service.likely, stream)
+    count = len(warm["latency_ms"])
+    dealt = np.random.default_rng(0).permutation(count) * len(cold.delays_ms) // max(count, 1)
+    waited = {measure: warm[measure] + cold.delays_ms[dealt] for measure in ("ttft_ms", "latency_ms")}
+    return percentiles(warm | waited)

@@ -3,28 +3,19 @@
 `end` is 0 for the low end of a range, 1 for the high end, and 0.5 for the likely figure.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from evalkit.core.stats import Interval, repeat_interval
 from evalkit.core.units import MONTH_S
-from evalkit.stages.cost.capacity.sizing import whole
+from evalkit.stages.cost.capacity.sizing import Fleet, whole
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.decision.candidates import Candidate
+from evalkit.stages.cost.pricing.machines import Rented
 from evalkit.stages.cost.pricing.scale_to_zero import wakings
 from evalkit.study.offers import Owned
 
 HORIZON_MONTHS = 60
 _DAY_S = 86_400
-
-
-class Fleet(NamedTuple):
-    machines: int  # paid for, spares included
-    serving: int  # replicas that the traffic needs
-    demand: float  # machines that the peak needs, before rounding up
-    machine_rps: float  # what one machine sustains
-    meets_target: bool
 
 
 def purchases(owned: Owned, months: float = HORIZON_MONTHS) -> int:
@@ -86,7 +77,10 @@ def billed_machines(candidate: Candidate, traffic: Traffic, fleet: Fleet, end: f
     if offer.owned or offer.share:
         return fleet.machines
     if bulk := traffic.bulk:
-        up_s, step_s = job_s(candidate, traffic, fleet), offer.billed_in_s
+        up_s, step_s = (
+            job_s(candidate, traffic, fleet),
+            Rented(offer, 0, candidate.context, None).billing_step_s,
+        )
         if offer.scale_to_zero:
             up_s, step_s = up_s + offer.scale_to_zero.idle_s, offer.billing_step_s or 1.0
         return fleet.machines * min(whole(up_s / step_s) * step_s / bulk.every_s, 1)

@@ -13,11 +13,11 @@ from evalkit.inputs.llama_bench import BenchTest, LlamaBench, read_llama_bench
 from evalkit.inputs.prices import CATALOG, Listing, read_price_list
 from evalkit.run import Run
 from evalkit.stages.cost.capacity.hardware import GPUS, gpu_of
+from evalkit.stages.cost.pricing import price_keys, pricing_of
 from evalkit.study import Offer, Study
 
 STALE_DAYS = 180
 MANIFEST_KEY = "listings"
-_PRICE_KEYS = {"price", "input_price", "output_price", "owned"}
 
 
 class Offers(NamedTuple):
@@ -41,7 +41,7 @@ def _catalog() -> dict[str, Listing]:
 def _filled(given: dict[str, Any], listing: Listing, where: str) -> Offer:
     listing = dict(listing)
     spot_price = listing.pop("spot_price", None)
-    if _PRICE_KEYS & given.keys():  # the list no longer vouches for the price
+    if price_keys() & given.keys():  # the list no longer vouches for the price
         dropped = {"source", "date", "price", "owned"}
         listing = {key: value for key, value in listing.items() if key not in dropped}
     elif given.get("spot"):
@@ -111,7 +111,7 @@ def resolve_offers(study: Study, run: Run | None = None) -> Offers:
         offer = (
             _filled(given, listings[entry.catalog], where) if entry.catalog else Offer.model_validate(given)
         )
-        if entry is study.machine and offer.by_the_token:
+        if pricing_of(offer).hosted and entry is study.machine:
             raise InputError(f"machine: '{entry.catalog}' is a hosted API. List it under 'offers'.")
         _check(offer, {} if entry.name in manifest.get("hardware", {}) else given, study, where)
         if file_name := offer.llama_bench:
