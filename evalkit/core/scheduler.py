@@ -1,8 +1,7 @@
 """Slots and chunked prefill: which tokens go into each step.
 
 The real engine calls these functions as they stand, and the simulation compiles the same ones with
-numba, so the two cannot drift apart. That is why they use only integers and one array, and do not call
-each other.
+numba, so the two cannot drift apart. That is why they use only numbers and one array.
 """
 
 import numpy as np
@@ -90,8 +89,21 @@ def plan_step(slots: Slots, policy: int, step_tokens: int) -> tuple[int, int, in
 MAKE_UP = ("decode_seqs", "decode_depth", "prefill_seqs", "prefill_tokens", "prefill_depth")
 
 
-def advance(slots: Slots, slot: int) -> tuple[int, bool, bool]:
-    """Book the planned chunk of one slot as done.
+def repeats(slots: Slots) -> tuple[int, int]:
+    """For a planned step with no prompt in it: how often it would be planned in a row, if no request came.
+
+    Also returns by how much its `decode_depth` grows each time.
+    """
+    steps, deeper = 1 << 62, 0
+    for slot in range(len(slots)):
+        if slots[slot, CHUNK]:
+            steps = min(steps, slots[slot, OUTPUT_LEFT])
+            deeper += slots[slot, CHUNK]
+    return steps, deeper
+
+
+def advance(slots: Slots, slot: int, steps: int = 1) -> tuple[int, bool, bool]:
+    """Book the planned chunk of one slot as done, for as many `steps` as `repeats` allows.
 
     Returns the slot's request, whether this step gave its first token, and whether it gave its last, in
     which case the slot is free again.
@@ -99,13 +111,13 @@ def advance(slots: Slots, slot: int) -> tuple[int, bool, bool]:
     request, chunk = slots[slot, REQUEST], slots[slot, CHUNK]
     if chunk == 0:
         return request, False, False
-    slots[slot, DEPTH] += chunk
+    slots[slot, DEPTH] += chunk * steps
     in_prompt = slots[slot, PROMPT_LEFT] > 0
     if in_prompt:
         slots[slot, PROMPT_LEFT] -= chunk
         if slots[slot, PROMPT_LEFT] > 0:
             return request, False, False
-    slots[slot, OUTPUT_LEFT] -= 1
+    slots[slot, OUTPUT_LEFT] -= steps
     done = slots[slot, OUTPUT_LEFT] == 0
     if done:
         slots[slot, REQUEST] = FREE

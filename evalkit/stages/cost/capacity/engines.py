@@ -1,7 +1,7 @@
 """Models of one replica's speed, and the latencies that they give for a stream of requests."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from evalkit.core import scheduler
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Counts = TypeVar("Counts", int, Floats)
 Percentiles = dict[tuple[str, int], float]  # keyed as Slo.targets_ms is; NaN where a measure does not apply
 
 MEASURES = ("ttft_ms", "tpot_ms", "latency_ms")
@@ -47,11 +48,18 @@ class ContextLimit(NamedTuple):
         )
 
 
-def prefill_terms(decode_seqs: Floats, prefill_seqs: Floats, prefill_tokens: Floats, depth: Floats) -> Floats:
-    """A row of PREFILL_TERMS for each step. Running answers ride along in the same matrix products."""
+def prefill_terms(
+    decode_seqs: Counts, prefill_seqs: Counts, prefill_tokens: Counts, depth: Counts
+) -> tuple[Counts | int, ...]:
+    """PREFILL_TERMS, of one step or of many. Running answers ride along in the same matrix products."""
     tokens = prefill_tokens + decode_seqs
-    short = (np.minimum(tokens, 8), np.minimum(tokens, 32))
-    return np.column_stack([np.ones(len(tokens)), *short, tokens, prefill_seqs, decode_seqs, depth])
+    return 1, np.minimum(tokens, 8), np.minimum(tokens, 32), tokens, prefill_seqs, decode_seqs, depth
+
+
+def prefill_rows(make_up: Floats) -> Floats:
+    """A row of PREFILL_TERMS for each row of scheduler.MAKE_UP."""
+    decode_seqs, _, *prefill = make_up.T
+    return np.column_stack(np.broadcast_arrays(*prefill_terms(decode_seqs, *prefill)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +92,8 @@ class StepEngine:
 
     def step_s(self, make_up: Floats) -> Floats:
         """The cost of each step, given as a row of scheduler.MAKE_UP."""
-        decode_seqs, decode_depth, prefill_seqs, *prefill = make_up.T
-        with_prompt = prefill_terms(decode_seqs, prefill_seqs, *prefill) @ self.prefill_s
+        decode_seqs, decode_depth, prefill_seqs, *_ = make_up.T
+        with_prompt = prefill_rows(make_up) @ self.prefill_s
         without = np.interp(decode_seqs, np.arange(self.slots + 1), self.decode_s)
         return np.where(prefill_seqs > 0, with_prompt, without) + self.decode_depth_s * decode_depth
 

@@ -19,7 +19,7 @@ from evalkit.stages.cost.capacity.engines import (
     StepEngine,
     SweepEngine,
     Swept,
-    prefill_terms,
+    prefill_rows,
 )
 
 FITTED_SCENARIOS = ("single", "probe", "bulk", "concurrency_sweep", "batch_sweep")
@@ -106,14 +106,16 @@ def fit_steps(
     if prompts.empty:
         return None
     decode_s, decode_depth_s = _fit_decode(answers, int(settings["slots"]), shape)
-    decode_seqs, decode_depth, *prefill = prompts[list(scheduler.MAKE_UP)].to_numpy(float).T
-    prompt_s = np.maximum(prompts["duration_s"].to_numpy(float) - decode_depth_s * decode_depth, 0)
+    make_up = prompts[list(scheduler.MAKE_UP)].to_numpy(float)
+    prompt_s = np.maximum(
+        (prompts["duration_s"] - decode_depth_s * prompts["decode_depth"]).to_numpy(float), 0
+    )
     long = prompts[prompts["prefill_tokens"] >= 64]  # shorter steps are mostly overhead
     share = _depth_share(shape, long["prefill_depth"] / long["prefill_tokens"], 128)
     engine = StepEngine(
         decode_s,
         decode_depth_s,
-        _fit_with_depth(prefill_terms(decode_seqs, *prefill), prompt_s, PREFILL_TERMS.index("token"), share),
+        _fit_with_depth(prefill_rows(make_up), prompt_s, PREFILL_TERMS.index("token"), share),
         context,
         scheduler.POLICIES[settings["policy"]],
         int(settings["step_tokens"]),
