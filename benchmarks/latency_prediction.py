@@ -26,7 +26,7 @@ from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.protocols import Request, Trial
 from evalkit.runtimes.targets import target_of
 from evalkit.stages import cost
-from evalkit.stages.cost.capacity.engines import RequestStream, latencies_ms
+from evalkit.stages.cost.capacity.engines import RequestStream, TimedSettings, latencies_ms
 from evalkit.stages.cost.capacity.fitting import fit_steps
 from evalkit.stages.cost.capacity.sizing import saturated_rps
 from evalkit.stages.speed.prompts import Prompts
@@ -38,13 +38,13 @@ _BUSY_SHARE = 0.72  # requests served in a second of these trials, over capacity
 
 
 def serve(
-    build: Build, settings: dict[str, Any], split: tuple[int, int], streams: list[RequestStream]
+    build: Build, settings: TimedSettings, split: tuple[int, int], streams: list[RequestStream]
 ) -> Iterator[tuple[str, Trial]]:
     """A worker's task: the engine as the speed stage set it up. `split` is prefill and decode threads."""
     model = runtime_class(build)(build, split[1])
     model.set_threads(*split)
-    sizes = (int(settings[key]) for key in ("slots", "context", "step_tokens"))
-    engine = model.engine(EngineSettings(*sizes, settings["batch_wait_s"]))
+    sizes = settings.slots, settings.context, settings.step_tokens
+    engine = model.engine(EngineSettings(*sizes, settings.batch_wait_s))
     prompts = Prompts(lambda text: len(model.tokenize(text)), cached_elsewhere=False)
     slots = engine.settings.slots
 
@@ -73,7 +73,7 @@ def serve(
 
 def fit_to(build: Any, timed: list[tuple[str, Trial]]) -> Any:
     def table(rows_of: Any) -> pd.DataFrame:
-        place = {"threads": build.settings["threads"], "round": 0}
+        place = {"threads": build.settings.threads, "round": 0}
         return pd.concat(
             pd.DataFrame(rows_of(trial)).assign(scenario=scenario, trial=number, **place)
             for number, (scenario, trial) in enumerate(timed)

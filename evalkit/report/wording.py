@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from evalkit.core.units import show_duration, show_number, show_usd
-from evalkit.stages.cost.capacity.traffic import show_rate
+from evalkit.stages.cost.wording.capacity import show_rate
 
 UNKNOWN = "unknown"
 _METRICS = {

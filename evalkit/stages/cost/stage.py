@@ -16,7 +16,7 @@ from evalkit.stages.cost.decision.candidates import Candidate
 from evalkit.stages.cost.decision.outcomes import Outcome, assess
 from evalkit.stages.cost.decision.pairing import measuring_command, pair_up
 from evalkit.stages.cost.decision.summary import Decision, decide, plain
-from evalkit.stages.cost.pricing.listings import MANIFEST_KEY, resolve_offers
+from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.study import Study
 
 _DOUBTFUL_ERROR = 0.25  # a simulation this much faster than a real run is worth a warning
@@ -120,7 +120,7 @@ def save(study: Study, run: Run, builds: list[MeasuredBuild], outcomes: list[Out
         table[f"usd_five_years{end}"] = table["candidate"].map(totals[f"usd{end}"])
 
     offers = resolve_offers(study, run)
-    run.update_manifest(**{MANIFEST_KEY: offers.taken})
+    run.update_manifest(listings=offers.taken)
     run.set_notes("cost", (Note(text, warning=True) for text in offers.notes))
     for name, rows in records.items():
         run.write_records(name, rows)

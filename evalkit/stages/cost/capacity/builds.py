@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from evalkit.core.findings import Finding
 from evalkit.core.stats import UNKNOWN, Interval
 from evalkit.inputs.demand import Answers, Demand, stored_demand
 from evalkit.models.shape import Shape
 from evalkit.run import TABLES, Run
-from evalkit.stages.cost.capacity.engines import ContextLimit, Service
+from evalkit.run.findings import StoredFindings
+from evalkit.run.manifest import Hardware
+from evalkit.stages.cost.capacity.engines import ContextLimit, Service, TimedSettings
 from evalkit.stages.cost.capacity.fitting import fit_server, fit_steps, refused_from
 from evalkit.stages.cost.capacity.load_tests import LOAD_TESTS, LoadTestResult, load_tests
 from evalkit.study import Study, Variant
@@ -32,10 +35,10 @@ class MeasuredBuild:
     context: ContextLimit
     shape: Shape | None = None
     size_bytes: int | None = None
-    error: str | None = None
+    error: Finding | None = None
     service: Service | None = field(default=None, repr=False)
-    settings: dict[str, Any] = field(default_factory=dict, repr=False)  # its row of records/engines
-    hardware: dict[str, Any] = field(default_factory=dict, repr=False)
+    settings: TimedSettings = field(default_factory=TimedSettings, repr=False)
+    hardware: Hardware | None = field(default=None, repr=False)
     speed: pd.DataFrame = _empty(TABLES["speed"].split())  # noqa: RUF009
     requests: pd.DataFrame = _empty(_REQUEST_COLUMNS)  # noqa: RUF009
     uncut_context: ContextLimit | None = None  # the model's own, where `context` leaves out a log's outliers
@@ -57,7 +60,7 @@ class MeasuredBuild:
     @property
     def natural_answers(self) -> Answers | None:
         """Those of its timed answers that were left to end by themselves."""
-        scenarios = ("single", "bulk", *LOAD_TESTS) if self.settings.get("natural") else ("natural",)
+        scenarios = ("single", "bulk", *LOAD_TESTS) if self.settings.natural else ("natural",)
         rows = self.requests[self.requests["scenario"].isin(scenarios) & (self.requests["status"] == "ok")]
         if rows.empty:
             return None
@@ -71,7 +74,7 @@ class MeasuredBuild:
         if own.wants("output_tokens") == "prompts":
             scored = own.answers.get(self.variant.name)
             return own if scored and not scored.cut_off else own.with_answers(self.variant.name, natural)
-        longer = self.settings.get("reasons") and natural.output_tokens.mean() > own.sizes[:, 1].mean()
+        longer = self.settings.reasons and natural.output_tokens.mean() > own.sizes[:, 1].mean()
         return (
             own.with_answers(self.variant.name, natural) if longer and not own.study.workload.lengths else own
         )
@@ -84,13 +87,16 @@ class MeasuredBuild:
 
     @property
     def on_gpu(self) -> bool:
-        return self.settings.get("device", self.variant.device) in ("cuda", "metal")
+        return (self.settings.device or self.variant.device) in ("cuda", "metal")
+
+    @property
+    def cores(self) -> int:
+        return self.hardware.cores if self.hardware else 1
 
     @property
     def threads(self) -> tuple[int, int]:
         """For prefill and for decode; 0 where they are unknown."""
-        decode = int(self.settings.get("threads") or 0)
-        return int(self.settings.get("prefill_threads") or decode), decode
+        return self.settings.prefill_threads or self.settings.threads, self.settings.threads
 
     @property
     def tested_rps(self) -> float:
@@ -124,7 +130,7 @@ def cut_context(
 
 def generates(builds: list[MeasuredBuild]) -> bool:
     """Whether requests have answers. A variant whose model could not be read has no say."""
-    known = [build for build in builds if build.shape or build.settings or build.variant.endpoint]
+    known = [build for build in builds if build.shape or build.settings.task or build.variant.endpoint]
     return not known or any(build.context.generates for build in known)
 
 
@@ -132,48 +138,48 @@ def _rows(table: pd.DataFrame, variant: str, machine: str) -> pd.DataFrame:
     return table[(table["variant"] == variant) & (table["machine"] == machine)] if len(table) else table
 
 
+def _cells(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each row without its empty cells."""
+    return [{key: cell for key, cell in row.items() if pd.notna(cell)} for row in table.to_dict("records")]
+
+
 def read_builds(study: Study, run: Run) -> list[MeasuredBuild]:
     """Each variant on each machine, with a model of its speed fitted to the timed steps."""
-    manifest, variants, speed = run.manifest, run.table("variants"), run.table("speed")
+    info, findings, variants, speed = run.info, StoredFindings(run), run.table("variants"), run.table("speed")
     engines, steps, requests = map(run.records, ("engines", "steps", "requests"))
     requests = requests if len(requests) else pd.DataFrame(columns=_REQUEST_COLUMNS)
     limit = stored_demand(study, run, True).outlier_limit if study.workload.log and study.variants else None
     builds = []
     for variant in study.variants:
-        rows = variants[variants["variant"] == variant.name].replace({np.nan: None}).to_dict("records")
-        for row in rows or [{"machine": study.machine.name}]:
-            key = (variant.name, row["machine"])
-            known = manifest.get("models", {}).get(row.get("model"), {}).get("shape")
-            shape = Shape(**known) if known and not variant.endpoint else None
+        for row in _cells(variants[variants["variant"] == variant.name]) or [{"machine": study.machine.name}]:
+            key, status = (variant.name, row["machine"]), row.get("status", "ok")
+            model = info.models.get(row.get("model", ""))
+            shape = Shape(**model.shape) if model and model.shape and not variant.endpoint else None
             context, service = context_of(study, variant, shape), None
             timed, figures = _rows(requests, *key), _rows(speed, *key)
-            engine = _rows(engines, *key).replace({np.nan: None}).to_dict("records")
-            settings = engine[0] if engine else {}
-            if settings:  # in a merged run, the study's `speed.context` is only the first machine's
-                context = ContextLimit(
-                    int(settings["max_context"] or context.tokens), settings["task"] == "generate"
-                )
-            uncut, context = context, cut_context(variant, context, limit, int(settings.get("context") or 0))
-            failed = row.get("status", "ok") != "ok"
-            if variant.endpoint and not failed:
+            settings = TimedSettings(**next(iter(_cells(_rows(engines, *key))), {}))
+            if settings.task:  # in a merged run, the study's `speed.context` is only the first machine's
+                context = ContextLimit(settings.max_context or context.tokens, settings.task == "generate")
+            uncut, context = context, cut_context(variant, context, limit, settings.context)
+            if variant.endpoint and status == "ok":
                 uncut = context = context._replace(tokens=min(context.tokens, refused_from(timed) - 1))
                 service = fit_server(figures, timed, context)
-            elif settings and not failed:
+            elif settings.task and status == "ok":
                 service = fit_steps(settings, _rows(steps, *key), timed, context, shape)
             build = MeasuredBuild(
                 variant,
                 row["machine"],
                 context,
                 shape,
-                int(row["size_bytes"]) if row.get("size_bytes") else None,
-                (row["error"] or row["status"]) if failed else None,
-                service,
-                settings,
-                manifest.get("hardware", {}).get(row["machine"], {}),
-                figures,
-                timed,
-                None if context == uncut else uncut,
-                row.get("status") == "skipped",
+                size_bytes=int(row.get("size_bytes", 0)) or None,
+                error=None if status == "ok" else findings.of(row.get("error") or status),
+                service=service,
+                settings=settings,
+                hardware=info.hardware.get(row["machine"]),
+                speed=figures,
+                requests=timed,
+                uncut_context=None if context == uncut else uncut,
+                skipped=status == "skipped",
             )
             builds.append(build)
     return builds

@@ -5,8 +5,10 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 from evalkit.core import scheduler
+from evalkit.core.findings import Finding
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -142,6 +144,24 @@ class SweepEngine:
 Engine = StepEngine | SweepEngine
 
 
+class TimedSettings(BaseModel):
+    """What a variant was timed with: its row of records/engines. A server leaves most of it unknown."""
+
+    task: str | None = None  # None if it was not timed
+    device: str | None = None
+    policy: str = "continuous"
+    slots: int = 0
+    context: int = 0  # of each slot
+    max_context: int = 0
+    memory_context: int = 0  # the context that its peak memory was measured at
+    step_tokens: int = 0
+    batch_wait_s: float = 0.0
+    threads: int = 0  # for decode
+    prefill_threads: int = 0
+    natural: bool = False  # its timed answers were left to end by themselves
+    reasons: bool = False  # before it answers
+
+
 class Swept(NamedTuple):
     """The input and output tokens that a server was timed at."""
 
@@ -157,7 +177,7 @@ class Service(NamedTuple):
     fast: Engine
     evidence: Literal["simulated", "estimated"]
     longest_tokens: float = np.inf  # the longest request that was timed
-    notes: tuple[str, ...] = ()
+    notes: tuple[Finding, ...] = ()
     swept: Swept | None = None
 
     @property

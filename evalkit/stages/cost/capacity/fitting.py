@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from evalkit.core import scheduler
 from evalkit.core.stats import repeat_interval
@@ -19,8 +19,10 @@ from evalkit.stages.cost.capacity.engines import (
     StepEngine,
     SweepEngine,
     Swept,
+    TimedSettings,
     prefill_rows,
 )
+from evalkit.stages.cost.wording import capacity as say
 
 FITTED_SCENARIOS = ("single", "probe", "bulk", "concurrency_sweep", "batch_sweep")
 _DECODE_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -82,30 +84,30 @@ def _fit_decode(steps: pd.DataFrame, slots: int, shape: Shape | None) -> tuple[F
     return np.interp(every, knots, costs[:-1]) * unmeasured, float(costs[-1])
 
 
-def spread(values: Any) -> tuple[float, float]:
+def spread(values: ArrayLike) -> tuple[float, float]:
     """The ends of the interval for the mean of `values`, as multiples of that mean."""
     mean, low, high = repeat_interval(np.asarray(values, float))
     return (low / mean, high / mean) if np.isfinite(high) else (1 / _UNKNOWN_SPREAD, _UNKNOWN_SPREAD)
 
 
 def fit_steps(
-    settings: dict[str, Any],
+    settings: TimedSettings,
     steps: pd.DataFrame,
     requests: pd.DataFrame,
     context: ContextLimit,
     shape: Shape | None,
 ) -> Service | None:
-    """`settings` is a row of records/engines; the tables are those of the same variant and machine."""
+    """The tables are those of one variant and machine."""
     if steps.empty:
         return None
     steps = steps[steps["scenario"].isin(FITTED_SCENARIOS)]
-    if settings["threads"]:
-        steps = steps[steps["threads"] == settings["threads"]]
-        requests = requests[requests["threads"] == settings["threads"]]
+    if settings.threads:
+        steps = steps[steps["threads"] == settings.threads]
+        requests = requests[requests["threads"] == settings.threads]
     prompts, answers = steps[steps["prefill_seqs"] > 0], steps[steps["prefill_seqs"] == 0]
     if prompts.empty:
         return None
-    decode_s, decode_depth_s = _fit_decode(answers, int(settings["slots"]), shape)
+    decode_s, decode_depth_s = _fit_decode(answers, settings.slots, shape)
     make_up = prompts[list(scheduler.MAKE_UP)].to_numpy(float)
     prompt_s = np.maximum(
         (prompts["duration_s"] - decode_depth_s * prompts["decode_depth"]).to_numpy(float), 0
@@ -117,20 +119,18 @@ def fit_steps(
         decode_depth_s,
         _fit_with_depth(prefill_rows(make_up), prompt_s, PREFILL_TERMS.index("token"), share),
         context,
-        scheduler.POLICIES[settings["policy"]],
-        int(settings["step_tokens"]),
-        float(settings["batch_wait_s"] or 0),
+        scheduler.POLICIES[settings.policy],
+        settings.step_tokens,
+        settings.batch_wait_s,
     )
 
     steps = steps.assign(fitted_s=engine.step_s(steps[list(scheduler.MAKE_UP)].to_numpy(float)))
     repeated = steps["round"].nunique() > 1
     totals = steps.groupby("round" if repeated else "trial")[["duration_s", "fitted_s"]].sum()
     fast, slow = spread(totals["duration_s"] / totals["fitted_s"])
-    notes = [] if repeated else ["Speed was timed in one round, so its range leaves out slow drift."]
+    notes = [] if repeated else [say.ONE_ROUND]
     if 0 < (most := int(steps["decode_seqs"].max())) < engine.slots:
-        notes.append(
-            f"At most {most} of {engine.slots} slots were timed together; more are taken to add nothing."
-        )
+        notes.append(say.slots_untimed(most, engine.slots))
     timed = requests[requests["scenario"].isin(FITTED_SCENARIOS) & (requests["status"] == "ok")]
     longest = (timed["input_tokens"] + timed["output_tokens"]).max()
     return Service(engine, engine.slowed(slow), engine.slowed(fast), "simulated", longest, tuple(notes))
@@ -150,22 +150,22 @@ def fit_llama_bench(bench: LlamaBench, context: ContextLimit) -> Service:
     prompts = [test for test in bench.tests if test.input_tokens]
     answers = [test for test in bench.tests if test.output_tokens]
     tokens, depth = np.array([(test.input_tokens, test.depth) for test in prompts], float).T
-    prompt_s, prompt_depth_s = _rate_and_depth(tokens, depth, [np.mean(test.seconds) for test in prompts])
+    prompt_s, prompt_depth_s = _rate_and_depth(
+        tokens, depth, [float(np.mean(test.seconds)) for test in prompts]
+    )
     token_s = depth_s = 0.0
     if answers:
         tokens, depth = np.array([(test.output_tokens, test.depth) for test in answers], float).T
-        token_s, depth_s = _rate_and_depth(tokens, depth, [np.mean(test.seconds) for test in answers])
+        token_s, depth_s = _rate_and_depth(tokens, depth, [float(np.mean(test.seconds)) for test in answers])
     engine = replace(one_stream(context, token_s, prompt_s), decode_depth_s=depth_s)
     engine.prefill_s[PREFILL_TERMS.index("depth")] = prompt_depth_s
     fast, slow = zip(*(spread(test.seconds) for test in bench.tests), strict=True)
     longest = max(test.depth + test.input_tokens + test.output_tokens for test in bench.tests)
-    note = (
-        f"Timed by llama-bench on {bench.hardware}, one request at a time; batching may need fewer replicas."
-    )
+    note = say.timed_by_llama_bench(bench.hardware)
     return Service(engine, engine.slowed(max(slow)), engine.slowed(min(fast)), "simulated", longest, (note,))
 
 
-def _rate_and_depth(tokens: Floats, depth: Floats, seconds: list[Any]) -> tuple[float, float]:
+def _rate_and_depth(tokens: Floats, depth: Floats, seconds: list[float]) -> tuple[float, float]:
     """Seconds for a token, and for each token that it attends to, where the tests tell the two apart."""
     attended = depth + tokens / 2
     if len(set(attended)) == 1:
@@ -261,11 +261,9 @@ def fit_server(speed: pd.DataFrame, requests: pd.DataFrame, context: ContextLimi
         crowded = rate["value"] / rate["high"], rate["value"] / rate["low"]
     notes = []
     if rates.empty:
-        notes.append("With no concurrency sweep, it is sized for one request at a time. Set speed.sweeps.")
+        notes.append(say.NO_CONCURRENCY_SWEEP)
     elif engine.slots == max(paces):
-        notes.append(
-            f"No more than {engine.slots} requests were tried at once; more are taken to add nothing."
-        )
+        notes.append(say.concurrency_untimed(engine.slots))
     return Service(
         engine,
         _at_an_end(engine, slow, crowded[1]),

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.core.units import show_bytes
+from evalkit.core.findings import NOTHING, Finding
 from evalkit.stages.cost.capacity.builds import MeasuredBuild
+from evalkit.stages.cost.wording import capacity as say
 from evalkit.study import Offer
 
 _SAME_MEMORY = 1.15  # the system keeps a part of it, and GB are not GiB
@@ -63,8 +64,8 @@ def gpu_of(offer: Offer) -> Gpu | None:
 
 
 class Mismatch(NamedTuple):
-    sentence: str
-    cure: str = ""  # given where the timings used what the listing lacks, and so say nothing of it
+    sentence: Finding
+    cure: Finding = NOTHING  # given where the timings used what the listing lacks, and so say nothing of it
 
 
 def _same_gpu(listed: str, measured: str) -> bool:
@@ -78,25 +79,24 @@ def mismatch(build: MeasuredBuild, offer: Offer) -> Mismatch | None:
     real = build.hardware
     if not real or (build.variant.endpoint and not build.variant.launch):
         return None
-    pairs, cure = [], ""
-    if offer.vcpus and offer.vcpus != real["cores"]:
-        pairs.append((f"{real['cores']} cores", f"{offer.vcpus:g} vCPUs"))
-        if not build.on_gpu and (max(build.threads) or real["cores"]) > max(offer.vcpus, 1):
-            cure = f"Run the study on {offer.name} itself"
-            cure += "." if build.variant.endpoint else f", or with speed.threads={max(int(offer.vcpus), 1)}."
-    if offer.ram_bytes and not 1 / _SAME_MEMORY < offer.ram_bytes / real["ram_bytes"] < _SAME_MEMORY:
-        pairs.append((f"{show_bytes(real['ram_bytes'])} of memory", show_bytes(offer.ram_bytes)))
-    gpu = real.get("gpu")
-    other_gpu = offer.gpu and not (gpu and _same_gpu(offer.gpu, gpu))
+    cores = ram_bytes = gpu = None
+    cure = NOTHING
+    if offer.vcpus and offer.vcpus != real.cores:
+        cores = real.cores, offer.vcpus
+        if not build.on_gpu and (max(build.threads) or real.cores) > max(offer.vcpus, 1):
+            cure = say.run_on_the_offer(
+                offer.name, None if build.variant.endpoint else max(int(offer.vcpus), 1)
+            )
+    if (
+        offer.ram_bytes
+        and real.ram_bytes
+        and not 1 / _SAME_MEMORY < offer.ram_bytes / real.ram_bytes < _SAME_MEMORY
+    ):
+        ram_bytes = real.ram_bytes, offer.ram_bytes
+    other_gpu = offer.gpu and not (real.gpu and _same_gpu(offer.gpu, real.gpu))
     if other_gpu or (build.on_gpu and offer.catalog and not offer.has_gpu):
-        pairs.append(
-            (f"the GPU {gpu}" if gpu else "no GPU", f"the GPU {offer.gpu}" if offer.gpu else "no GPU")
-        )
-        cure = f"Run the study on {offer.name} itself." if build.on_gpu else cure
-    if not pairs:
+        gpu = real.gpu, offer.gpu
+        cure = say.run_on_the_offer(offer.name) if build.on_gpu else cure
+    if not (cores or ram_bytes or gpu):
         return None
-    measured, listed = (" and ".join(side) for side in zip(*pairs, strict=True))
-    listing = offer.catalog or offer.name
-    return Mismatch(
-        f"It was measured on a machine with {measured}, but is priced as {listing}, which has {listed}.", cure
-    )
+    return Mismatch(say.hardware_mismatch(offer.catalog or offer.name, cores, ram_bytes, gpu), cure)

@@ -1,12 +1,13 @@
 """Which variants fit which offers: alone, at what context and slots, and together."""
 
 from bisect import bisect_right
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from evalkit.inputs.sizes import SLOTS, slot_context
 from evalkit.models.memory import estimate_memory
+from evalkit.run.manifest import Hardware
 from evalkit.stages.cost.capacity.builds import MeasuredBuild
 from evalkit.stages.cost.capacity.hardware import find_gpu
 from evalkit.study import Offer
@@ -23,18 +24,16 @@ class MemoryFit(NamedTuple):
     slots: int
     most_slots: float  # that fit at `context`, up to MOST_SLOTS
     most_context: float  # that fits with one slot
-    evidence: str
+    evidence: Literal["measured", "estimated"]
 
 
 def _available_bytes(offer: Offer, build: MeasuredBuild, on_gpu: bool, measured_here: bool) -> float:
-    hardware = build.hardware if measured_here else {}
+    hardware = (build.hardware if measured_here else None) or Hardware()
     if on_gpu:
         named = find_gpu(offer.gpu or "")
-        listed = (
-            offer.gpu_memory_bytes or hardware.get("gpu_memory_bytes") or (named and named.memory_gib * 2**30)
-        )
+        listed = offer.gpu_memory_bytes or hardware.gpu_memory_bytes or (named and named.memory_gib * 2**30)
         return listed or np.nan
-    return offer.ram_bytes or hardware.get("ram_bytes") or np.nan
+    return offer.ram_bytes or hardware.ram_bytes or np.nan
 
 
 def fit_memory(
@@ -45,7 +44,7 @@ def fit_memory(
     The slots are those that were measured, or would be. Elsewhere, unless the study sets them, they are as
     many of those as fit.
     """
-    shape, variant = build.shape, build.variant
+    shape, variant, settings = build.shape, build.variant, build.settings
     if shape is None or not build.weights_bytes:
         return None
     on_gpu = build.on_gpu if measured_here else offer.has_gpu
@@ -62,12 +61,11 @@ def fit_memory(
             weights_bytes=build.size_bytes,
         ).total_bytes
 
-    slots = int(build.settings.get("slots") or speed.slots or SLOTS[shape.task])
+    slots = settings.slots or speed.slots or SLOTS[shape.task]
     planned = build.context.tokens if speed.context else slot_context([longest_tokens], build.context.tokens)
-    timed_context = int(build.settings.get("context") or (planned if build.context.generates else 1))
-    timed_context = int(np.nan_to_num(build.settings.get("memory_context") or 0)) or timed_context
+    timed_context = settings.memory_context or settings.context or (planned if build.context.generates else 1)
     peak = np.nan
-    if build.settings and on_gpu == build.on_gpu:
+    if settings.task and on_gpu == build.on_gpu:
         peak = build.figure("bulk", "peak_gpu_memory_bytes" if on_gpu else "peak_memory_bytes").value
     correction = np.nan_to_num(peak - estimate(timed_context, slots))
 
@@ -85,8 +83,15 @@ def fit_memory(
         if not (measured_here or speed.slots):
             slots = max(1, min(slots, most_slots))
     measured = measured_here and np.isfinite(peak) and context == timed_context
-    evidence = "measured" if measured else "estimated"
-    return MemoryFit(needed(context, slots), available, context, slots, most_slots, most_context, evidence)
+    return MemoryFit(
+        needed(context, slots),
+        available,
+        context,
+        slots,
+        most_slots,
+        most_context,
+        "measured" if measured else "estimated",
+    )
 
 
 def fitting_together(fits: dict[str, MemoryFit]) -> list[str]:

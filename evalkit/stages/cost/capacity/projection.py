@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from evalkit.core.units import show_number
 from evalkit.models.shape import Shape
 from evalkit.stages.cost.capacity.engines import ContextLimit, Floats, Service, StepEngine
 from evalkit.stages.cost.capacity.fitting import one_stream
 from evalkit.stages.cost.capacity.hardware import Gpu
+from evalkit.stages.cost.wording import capacity as say
 from evalkit.study import Offer
 
 _WIDER_PER_DECADE = 1.5  # of model size outside the calibration; a judgement, as are the next two
@@ -60,12 +60,9 @@ def project_gpu(gpu: Gpu, shape: Shape, weights_bytes: int, context: ContextLimi
     fast = engine(DECODE.fast / wider, PREFILL.fast / wider)
     compute_s = np.arange(slots + 1) * prompt_token_s * PREFILL.fast / wider
     batched = replace(fast, decode_s=np.maximum(fast.decode_s[1], compute_s))
-    notes = [f"Projected from published GPU results: one stream at worst, {slots} batched at best."]
+    notes = [say.projected_to_gpu(slots)]
     if decades:
-        size = show_number(shape.parameters / 1e9, 2)
-        notes.append(
-            f"Those results are for 7B to 70B parameters and this model has {size}B, so the range is wider."
-        )
+        notes.append(say.outside_calibration(shape.parameters))
     slow = engine(DECODE.slow * wider, PREFILL.slow * wider)
     return Service(engine(1, 1), slow, batched, "estimated", notes=tuple(notes))
 
@@ -111,6 +108,6 @@ def project_cpu(
         scaled = measured.slowed(_time_ratio(prefill, threads[0], cores) * slower)
         return replace(scaled, decode_s=np.maximum(scaled.decode_s[: slots + 1], token_s))
 
-    note = f"Scaled along the thread sweep to {vcpus:g} vCPUs, each of which may be half a core."
+    note = say.projected_to_cpu(vcpus)
     ends = engine(vcpus / 2 if vcpus >= 2 else vcpus, _OTHER_CPU), engine(vcpus, 1 / _OTHER_CPU)
     return Service(engine(vcpus, 1), *ends, "estimated", notes=(note,))

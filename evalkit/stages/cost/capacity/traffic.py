@@ -7,8 +7,9 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from evalkit.core.units import MONTH_S, show_number
+from evalkit.core.units import MONTH_S
 from evalkit.inputs.demand import Demand
 from evalkit.stages.cost.capacity.engines import ContextLimit, Floats, Ints, RequestStream
 from evalkit.study.workload import Bulk
@@ -197,10 +198,16 @@ class Traffic:
         }
 
     def _dealt(
-        self, time_s: Floats, windows: list[range], growth: float, replicas: int, size: int, rng: Any
+        self,
+        time_s: Floats,
+        windows: list[range],
+        growth: float,
+        replicas: int,
+        size: int,
+        rng: np.random.Generator,
     ) -> RequestStream:
         """Deal each window out to the replicas, and join the hands of as many as make `size` requests."""
-        pieces: list[tuple[Floats, Ints, Any]] = []
+        pieces: list[tuple[Floats, Ints, NDArray[np.bool_]]] = []
         end_s = 0.0
         for window in windows:
             hands = max(1, round(size / len(windows) / (len(window) * growth / replicas)))
@@ -278,10 +285,3 @@ def build_traffic(demand: Demand, own: Mapping[str, Demand] | None = None) -> Tr
         {} if arrivals.time_s is None else _busiest(arrivals.time_s, lengths),
         {name: Lengths(each) for name, each in (own or {}).items() if each is not demand},
     )
-
-
-def show_rate(rps: float) -> str:
-    unit, seconds = next(
-        (pair for pair in (("second", 1), ("minute", 60)) if rps * pair[1] >= 0.1), ("day", 86400)
-    )
-    return f"{show_number(rps * seconds)} requests a {unit}"

@@ -117,7 +117,7 @@ def _usable(candidate: Candidate) -> float:
     offer, build = candidate.offer, candidate.build
     share = offer.share or 1.0
     if offer.share and build and candidate.measured_here and not build.on_gpu and all(build.threads):
-        share = min(1.0, share * build.hardware.get("cores", 1) / max(build.threads))
+        share = min(1.0, share * build.cores / max(build.threads))
     return share * (offer.cpu_baseline or 1.0)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from evalkit.core.units import show_bytes, show_duration, show_share
 from evalkit.inputs.sizes import context_for
 from evalkit.stages.cost.capacity import sizing
-from evalkit.stages.cost.capacity.traffic import show_rate
 from evalkit.stages.cost.decision.outcomes import Outcome
+from evalkit.stages.cost.wording.capacity import show_rate
 
 # A shared machine's speed moves by this much from hour to hour, which the rounds of one run cannot show.
 _DRIFT = 1.2
@@ -22,7 +22,7 @@ def _own_answers(outcome: Outcome) -> Iterator[str]:
     if not (build and demand.generates):
         return
     natural = build.natural_answers
-    if build.settings.get("reasons") and demand.natural:
+    if build.settings.reasons and demand.natural:
         yield f"It reasons before it answers, so it is priced on its own answers: {priced:,.0f} tokens on average."
     elif natural and not demand.own_answers and natural.output_tokens.mean() > 1.25 * priced:
         own = natural.output_tokens.mean()
@@ -133,7 +133,7 @@ def flags(outcome: Outcome) -> list[str]:
     if (
         offer.has_gpu
         and candidate.build
-        and candidate.build.settings.get("device") == "cpu"
+        and candidate.build.settings.device == "cpu"
         and candidate.measured_here
     ):
         found.append("It was timed on the CPU, though the machine has a GPU.")

@@ -10,9 +10,10 @@ from evalkit.inputs.sizes import context_for
 from evalkit.stages.cost.capacity.engines import Percentiles
 from evalkit.stages.cost.capacity.load_tests import NEAR, Failures, LoadTestResult, Miss
 from evalkit.stages.cost.capacity.sizing import SIMULATED_REQUESTS, idle_latency, misses
-from evalkit.stages.cost.capacity.traffic import Traffic, show_rate
+from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.decision.candidates import Candidate
 from evalkit.stages.cost.decision.timed_lengths import Gap
+from evalkit.stages.cost.wording.capacity import show_rate
 from evalkit.study import Study
 
 Verdict = Literal["pass", "fail", "inconclusive"]

@@ -10,6 +10,7 @@ from evalkit.core import host
 from evalkit.inputs.demand import Demand, resolve_demand
 from evalkit.inputs.logs import read_workload_log
 from evalkit.models.shape import Shape
+from evalkit.run.manifest import Hardware
 from evalkit.stages.cost.capacity.builds import MeasuredBuild, context_of, cut_context
 from evalkit.stages.cost.capacity.engines import Engine, StepEngine
 from evalkit.stages.cost.capacity.traffic import Traffic, build_traffic
@@ -72,7 +73,7 @@ def _unbuilt(
         context,
         shape,
         size_bytes,
-        hardware=host.hardware(),
+        hardware=Hardware(**host.hardware()),
         uncut_context=None if context == uncut else uncut,
     )
 

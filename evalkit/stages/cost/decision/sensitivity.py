@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from evalkit.core.units import show_usd
-from evalkit.stages.cost.capacity.traffic import Traffic, show_rate
+from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.decision.outcomes import Outcome, contenders, passing
 from evalkit.stages.cost.pricing import billing
+from evalkit.stages.cost.wording.capacity import show_rate
 
 LEVELS = 10 ** (np.arange(-16, 17) / 8)  # times today's traffic, which is the middle one
 _FACTORS = (1.05, 1.1, 1.2, 1.35, 1.5, 2, 3, 4)

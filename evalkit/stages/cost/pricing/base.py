@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from evalkit.core.findings import Finding
 from evalkit.core.stats import UNKNOWN, Interval
 from evalkit.stages.cost.capacity.engines import ContextLimit, Floats, Ints
 from evalkit.stages.cost.capacity.sizing import ColdStarts, Fleet
@@ -75,6 +76,10 @@ class Pricing(ABC):
     def cold_starts(self, fleet: Fleet | None, traffic: Traffic) -> ColdStarts | None:
         """None where no request ever waits for a machine to start."""
         return None
+
+    def caveats(self, fleet: Fleet | None, traffic: Traffic) -> list[Finding]:
+        """What a reader should know before trusting the bill."""
+        return []
 
     def yearly_usd(
         self, monthly_usd: Sequence[float], fleets: Sequence[Fleet | None], end: float, replaced: bool = True

@@ -9,27 +9,25 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.findings import Finding
 from evalkit.inputs.llama_bench import BenchTest, LlamaBench, read_llama_bench
 from evalkit.inputs.prices import CATALOG, Listing, read_price_list
 from evalkit.run import Run
+from evalkit.run.manifest import Listings, Manifest
 from evalkit.stages.cost.capacity.hardware import GPUS, gpu_of
 from evalkit.stages.cost.pricing import price_keys, pricing_of
+from evalkit.stages.cost.wording import capacity as say
 from evalkit.study import Offer, Study
 
 STALE_DAYS = 180
-MANIFEST_KEY = "listings"
 
 
 class Offers(NamedTuple):
     machine: Offer
     others: list[Offer]
     benches: dict[str, LlamaBench]  # by offer
-    taken: dict[str, Any]  # what came from files, kept in the manifest so that the run folder stands alone
-
-    @property
-    def notes(self) -> list[str]:
-        """What was dropped or assumed in reading the price lists."""
-        return list(self.taken["notes"])
+    notes: list[str]  # what was dropped or assumed in reading the price lists
+    taken: Listings
 
 
 @cache
@@ -84,20 +82,19 @@ def _check(offer: Offer, given: dict[str, Any], study: Study, where: str) -> Non
 
 def resolve_offers(study: Study, run: Run | None = None) -> Offers:
     """Where a file is gone, what `run` took from it before serves instead."""
-    manifest = run.manifest if run else {}
-    kept = manifest.get(MANIFEST_KEY, {})
+    info = run.info if run else Manifest()
+    kept = info.listings or Listings()
     files = [Path(file) for file in study.price_lists]
-    present = [file for file in files if file.exists() or MANIFEST_KEY not in manifest]
+    present = [file for file in files if file.exists() or not info.listings]
     listings, notes = dict(_catalog()), list[str]()
     for price_list in map(read_price_list, reversed(present)):
         listings |= price_list.listings
         notes += price_list.notes
     if present != files:
-        listings |= kept["prices"]
-        notes += kept.get("notes", [])
+        listings |= kept.prices
+        notes += kept.notes
 
-    taken: dict[str, Any] = {"prices": {}, "llama_bench": {}, "notes": list(dict.fromkeys(notes))}
-    offers, benches = [], {}
+    offers, benches, prices, bench_files = [], {}, {}, {}
     for entry in (study.machine, *study.offers):
         where = "machine" if entry is study.machine else f"offers.{entry.name}"
         given = {**entry.dump(), "name": entry.name}
@@ -107,32 +104,34 @@ def resolve_offers(study: Study, run: Run | None = None) -> Offers:
                     f"{where}: no price list has '{entry.catalog}'. "
                     f"{suggest(entry.catalog, get_close_matches(entry.catalog, listings, n=8, cutoff=0))}"
                 )
-            taken["prices"][entry.catalog] = listings[entry.catalog]
+            prices[entry.catalog] = listings[entry.catalog]
         offer = (
             _filled(given, listings[entry.catalog], where) if entry.catalog else Offer.model_validate(given)
         )
         if pricing_of(offer).hosted and entry is study.machine:
             raise InputError(f"machine: '{entry.catalog}' is a hosted API. List it under 'offers'.")
-        _check(offer, {} if entry.name in manifest.get("hardware", {}) else given, study, where)
+        _check(offer, {} if entry.name in info.hardware else given, study, where)
         if file_name := offer.llama_bench:
             key = f"{offer.variant}:{file_name}"
-            if not Path(file_name).exists() and key in kept.get("llama_bench", {}):
-                hardware, parameters, tests = kept["llama_bench"][key]
+            if not Path(file_name).exists() and key in kept.llama_bench:
+                hardware, parameters, tests = kept.llama_bench[key]
                 bench = LlamaBench(hardware, parameters, [BenchTest(*test) for test in tests])
             else:
                 precision = (
                     study.variant(offer.variant).precision if study.variants and offer.variant else None
                 )
                 bench = read_llama_bench(Path(file_name), precision)
-            benches[offer.name] = taken["llama_bench"][key] = bench
+            benches[offer.name] = bench_files[key] = bench
         offers.append(offer)
-    return Offers(offers[0], offers[1:], benches, taken)
+    notes = list(dict.fromkeys(notes))
+    taken = Listings(prices=prices, llama_bench=bench_files, notes=notes)
+    return Offers(offers[0], offers[1:], benches, notes, taken)
 
 
-def price_note(offer: Offer) -> str | None:
+def price_note(offer: Offer) -> Finding | None:
     """A price from a list is flagged if it has no date, and any price if its date is old."""
     if offer.date and (days := (datetime.date.today() - offer.date).days) > STALE_DAYS:
-        return f"The price of {offer.name} is from {offer.date}, {days} days ago. Check it."
+        return say.stale_price(offer.name, offer.date, days)
     if offer.catalog and offer.source and not offer.date:
-        return f"The price of {offer.name} has no date. Check it."
+        return say.undated_price(offer.name)
     return None

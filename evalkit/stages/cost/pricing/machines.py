@@ -6,12 +6,14 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from evalkit.core.findings import Finding
 from evalkit.core.stats import UNKNOWN, Interval
 from evalkit.core.units import MONTH_S, parse_usd_per_month
 from evalkit.stages.cost.capacity.engines import Floats, Ints
 from evalkit.stages.cost.capacity.sizing import ColdStarts, Fleet, whole
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.pricing.base import Pricing
+from evalkit.stages.cost.wording import capacity as say
 from evalkit.study.offers import Owned
 
 HORIZON_MONTHS = 60
@@ -63,6 +65,9 @@ class Rented(Pricing):
             return super().billed_machines(fleet, traffic)
         up_s, step_s = fleet.job_s(traffic, self.cold_start_s) + self.idle_s, self.billing_step_s
         return Interval(*[fleet.machines * min(whole(up_s / step_s) * step_s / traffic.bulk.every_s, 1)] * 3)
+
+    def caveats(self, fleet: Fleet | None, traffic: Traffic) -> list[Finding]:
+        return [say.LOST_WORK_UNPRICED] if self.interruptible and traffic.bulk else []
 
     def fields(self) -> dict[str, tuple[str, str]]:
         return {"price": ("price", self.offer.price or "")}
@@ -147,6 +152,14 @@ class Serverless(Rented):
             float((delays_ms > 0).mean()), np.quantile(delays_ms, (np.arange(1000) + 0.5) / 1000)
         )
 
+    def caveats(self, fleet: Fleet | None, traffic: Traffic) -> list[Finding]:
+        found, cold = super().caveats(fleet, traffic), self.cold_starts(fleet, traffic)
+        return (
+            [*found, say.waits_for_cold_start(cold.share, self.cold_start_s)]
+            if cold and cold.share
+            else found
+        )
+
 
 def _wakings(traffic: Traffic, awake_s: float, cold_start_s: float) -> Wakings:
     """A replica stops `awake_s` after its last request, or after it became ready if that is later."""
@@ -211,6 +224,9 @@ class Purchased(Pricing):
             bought = [self._purchases(12 * held) if replaced else 1 for held in years_held]
             usd[first:] += added * self._owned.purchase_usd * np.diff(bought, prepend=0)
         return usd * (self.offer.share or 1) + 12 * self._owned.engineering_usd_per_month
+
+    def caveats(self, fleet: Fleet | None, traffic: Traffic) -> list[Finding]:
+        return [say.POWER_LEFT_OUT] if self._owned.watts is None else []
 
     def fields(self) -> dict[str, tuple[str, str]]:
         return {"owned.purchase": ("purchase", f"{self._owned.purchase_usd:.10g}")}

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from evalkit.core.findings import Finding
 from evalkit.core.stats import Interval, repeat_interval
 from evalkit.stages.cost.capacity.sizing import Fleet
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.pricing.base import Pricing
+from evalkit.stages.cost.wording import capacity as say
 
 
 class PerToken(Pricing):
@@ -25,6 +27,10 @@ class PerToken(Pricing):
         ) * (served / 1e6)
         mean, low, high = repeat_interval(usd)
         return Interval(mean, low, high) if np.isfinite(high) else Interval(mean, mean, mean)
+
+    def caveats(self, fleet: Fleet | None, traffic: Traffic) -> list[Finding]:
+        serves = traffic.lengths.served(self.context).share
+        return [say.TOKEN_PRICE_MISSING] if serves and np.isnan(self.monthly(fleet, traffic).value) else []
 
     def fields(self) -> dict[str, tuple[str, str]]:
         return {

@@ -1,0 +1,103 @@
+"""What a reader should know of a model of speed, of the machine that was measured, and of a price."""
+
+import datetime
+import math
+
+from evalkit.core.findings import Finding, wording
+from evalkit.core.units import show_bytes, show_duration, show_number, show_share
+
+
+def show_rate(rps: float) -> str:
+    unit, seconds = next(
+        (pair for pair in (("second", 1), ("minute", 60)) if rps * pair[1] >= 0.1), ("day", 86400)
+    )
+    return f"{show_number(rps * seconds)} requests a {unit}"
+
+
+ONE_ROUND = Finding("one_round", "Speed was timed in one round, so its range leaves out slow drift.")
+NO_CONCURRENCY_SWEEP = Finding(
+    "no_concurrency_sweep",
+    "With no concurrency sweep, it is sized for one request at a time. Set speed.sweeps.",
+)
+
+
+@wording
+def slots_untimed(timed: int, slots: int) -> str:
+    return f"At most {timed} of {slots} slots were timed together; more are taken to add nothing."
+
+
+@wording
+def concurrency_untimed(timed: int) -> str:
+    return f"No more than {timed} requests were tried at once; more are taken to add nothing."
+
+
+@wording
+def timed_by_llama_bench(hardware: str) -> str:
+    return f"Timed by llama-bench on {hardware}, one request at a time; batching may need fewer replicas."
+
+
+@wording
+def projected_to_gpu(slots: int) -> str:
+    return f"Projected from published GPU results: one stream at worst, {slots} batched at best."
+
+
+@wording
+def outside_calibration(parameters: float) -> str:
+    size = show_number(parameters / 1e9, 2)
+    return f"Those results are for 7B to 70B parameters and this model has {size}B, so the range is wider."
+
+
+@wording
+def projected_to_cpu(vcpus: float) -> str:
+    return f"Scaled along the thread sweep to {vcpus:g} vCPUs, each of which may be half a core."
+
+
+@wording
+def hardware_mismatch(
+    listing: str,
+    cores: tuple[int, float] | None,
+    ram_bytes: tuple[int, int] | None,
+    gpu: tuple[str | None, str | None] | None,
+) -> str:
+    """Each pair is what was measured and what is listed, where they differ."""
+    pairs = []
+    if cores:
+        pairs.append([f"{cores[0]} cores", f"{cores[1]:g} vCPUs"])
+    if ram_bytes:
+        pairs.append([f"{show_bytes(ram_bytes[0])} of memory", show_bytes(ram_bytes[1])])
+    if gpu:
+        pairs.append([f"the GPU {name}" if name else "no GPU" for name in gpu])
+    measured, listed = (" and ".join(side) for side in zip(*pairs, strict=True))
+    return f"It was measured on a machine with {measured}, but is priced as {listing}, which has {listed}."
+
+
+@wording
+def run_on_the_offer(offer: str, threads: int | None = None) -> str:
+    return f"Run the study on {offer} itself{f', or with speed.threads={threads}' if threads else ''}."
+
+
+TOKEN_PRICE_MISSING = Finding(
+    "token_price_missing", "Its cost is unknown: give both 'input_price' and 'output_price'."
+)
+POWER_LEFT_OUT = Finding("power_left_out", "Power is left out. Give 'watts' and 'energy_price'.")
+LOST_WORK_UNPRICED = Finding(
+    "lost_work_unpriced", "Work that is lost when a spot machine is taken away is not priced."
+)
+
+
+@wording
+def waits_for_cold_start(share: float, cold_start_s: float) -> str:
+    length = (
+        show_duration(cold_start_s) if math.isfinite(cold_start_s) else "unknown length, which is not priced"
+    )
+    return f"{show_share(share)} of requests wait for a cold start of {length}."
+
+
+@wording
+def stale_price(offer: str, date: datetime.date, days: int) -> str:
+    return f"The price of {offer} is from {date}, {days} days ago. Check it."
+
+
+@wording
+def undated_price(offer: str) -> str:
+    return f"The price of {offer} has no date. Check it."
