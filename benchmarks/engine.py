@@ -20,7 +20,7 @@ import pandas as pd
 
 from benchmarks.client import launching
 from benchmarks.quality import show
-from evalkit.report.deployment import server_command
+from evalkit.report.sections.deployment import server_command
 from evalkit.run import Run
 from evalkit.runtimes import worker
 from evalkit.runtimes.build import Build, load

@@ -105,7 +105,7 @@ def _gates_not_passed(results: "Run") -> Iterator[str]:
 
 
 def show_answer(results: "Run") -> None:
-    from evalkit.report.doubts import ranked_warnings
+    from evalkit.report import ranked_warnings
 
     variants = results.table("variants")
     for row in variants[variants["status"] != "ok"].itertuples():

@@ -1,63 +1,205 @@
-"""report.html: a notebook's text and outputs, through our own nbconvert template."""
+"""The report, a section at a time."""
 
-import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Any
 
-from evalkit.core.errors import InputError
-from evalkit.core.files import atomic
-from evalkit.report.changes import EVERY_CHANGE
-from evalkit.report.markup import CLOSING, TEMPLATES, Shown, asset, opening
+from markupsafe import Markup
+
+from evalkit.report.charts import Chart, NoChart, chart_html
+from evalkit.report.data import ReportData
+from evalkit.report.export import executing_notebook, export, export_sections
+from evalkit.report.markup import NOTHING, Shown, folded, paragraph, part, section, titled
+from evalkit.report.sections import (
+    appendix,
+    candidates,
+    cold_start,
+    five_years,
+    latency,
+    memory,
+    overview,
+    quality,
+    throughput,
+    traffic,
+    workload,
+)
+from evalkit.report.sections.changed_answers import changed_answers
+from evalkit.report.sections.deployment import how_to_serve
+from evalkit.report.sections.first_screen import first_screen
+from evalkit.report.wording import sentences, when
 from evalkit.run import Run
+from evalkit.study import Study
 
-HIDDEN_TAG = "not-in-report"
-_SHOWN_TYPES = ["text/html", "text/markdown", "image/svg+xml", "image/png", "image/jpeg", "text/plain"]
-_HEADING = re.compile(r'<section id="([\w-]+)"><h2>([^<]*)</h2>')
-
-
-def export(executed_notebook: Path, run: Run) -> Path:
-    """Write the run's report from an executed report notebook, with any cells that the user added."""
-    import nbformat
-
-    try:
-        notebook = nbformat.read(executed_notebook, as_version=4)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{executed_notebook}: {error}. Give a report notebook that has been run.") from None
-    return _write(notebook, Path(executed_notebook).parent, run)
-
-
-def export_sections(sections: Iterable[Shown], run: Run) -> Path:
-    """The same page where there is no notebook to read, as in JupyterLab or a script."""
-    from nbformat import v4
-
-    outputs = [v4.new_output("display_data", {"text/html": shown.html}) for shown in sections if shown.body]
-    return _write(v4.new_notebook(cells=[v4.new_code_cell(outputs=outputs)]), run.path, run)
+CHARTS: dict[str, Callable[[ReportData], Chart]] = {
+    "overview": overview.overview,
+    "cost_against_traffic": traffic.cost_against_traffic,
+    "daily_traffic": workload.daily_traffic,
+    "quality": quality.quality,
+    "latency_against_load": latency.latency_against_load,
+    "throughput": throughput.throughput,
+    "token_rates": throughput.token_rates,
+    "memory": memory.memory,
+    "sizes": memory.sizes,
+    "threads": throughput.threads,
+    "concurrency": throughput.concurrency,
+    "batch_size": throughput.batch_size,
+    "batch_wait": throughput.batch_wait,
+    "cold_start": cold_start.cold_start,
+    "five_years": five_years.five_years,
+    "predicted_against_measured": latency.predicted_against_measured,
+}
+SECTIONS: list[str] = []  # the methods of Report, in the order of the page
 
 
-def _write(notebook: Any, folder: Path, run: Run) -> Path:
-    from nbconvert import HTMLExporter
+def _section(title: str) -> Callable[[Callable[["Report"], list[Markup]]], Callable[["Report"], Shown]]:
+    """Puts the title over the content if there is any, and keeps the result, since `save` needs it again."""
 
-    notebook.cells = [cell for cell in notebook.cells if HIDDEN_TAG not in cell.metadata.get("tags", ())]
-    contents = [("answer", "The answer")]
-    for output in (output for cell in notebook.cells for output in cell.get("outputs", ())):
-        if (html := output.get("data", {}).get("text/html", "")).startswith(opening()):
-            output.data["text/html"] = html.removeprefix(opening()).removesuffix(CLOSING)
-            output.metadata["evalkit"] = True
-            contents += _HEADING.findall(html)
-    exporter = HTMLExporter(
-        template_name="page", extra_template_basedirs=[str(TEMPLATES)], exclude_input=True, embed_images=True
-    )
-    exporter.config.NbConvertBase.display_data_priority = _SHOWN_TYPES
-    resources = {
-        "metadata": {"path": str(folder)},
-        "title": f"{run.manifest.get('study', {}).get('name', 'study')}: evalkit report",
-        "style": asset("parts.css") + asset("page.css"),
-        "contents": contents,
-    }
-    page, _ = exporter.from_notebook_node(notebook, resources)
-    if f'href="{EVERY_CHANGE}"' not in page:  # an earlier report's, with texts that this one may leave out
-        (run.path / EVERY_CHANGE).unlink(missing_ok=True)
-    with atomic(run.report) as partial:
-        partial.write_text(page, encoding="utf-8")
-    return run.report
+    def register(content: Callable[["Report"], list[Markup]]) -> Callable[["Report"], Shown]:
+        name = content.__name__
+        SECTIONS.append(name)
+
+        @wraps(content)
+        def shown(self: "Report") -> Shown:
+            if name not in self._shown:
+                self._shown[name] = Shown(section(name, title, *content(self)), title)
+            return self._shown[name]
+
+        return shown
+
+    return register
+
+
+class Report:
+    """Each method is a section, for a notebook cell to end with. One that has nothing to say shows nothing."""
+
+    def __init__(self, study: Study, run: Run) -> None:
+        self.study, self.run = study, run
+        self._data = ReportData(study, run)
+        self._shown: dict[str, Shown] = {}
+
+    def _chart(self, name: str) -> Markup:
+        try:
+            return chart_html(name, CHARTS[name](self._data))
+        except NoChart:
+            return NOTHING
+
+    def answer(self) -> Shown:
+        found = first_screen(self._data)
+        return Shown(part("answer", found), found.headline)
+
+    @_section("Quality, speed and cost")
+    def overview(self) -> list[Markup]:
+        chart, drawn = self._chart("overview"), quality.main_metrics(self._data)[:1]
+        meaning = sentences(*(quality.METRICS.get(margin.metric) for margin in drawn))
+        unexplained = chart and meaning not in first_screen(self._data).glossary
+        return [chart, paragraph(when(unexplained, meaning), quiet=True)]
+
+    @_section("The candidates")
+    def candidates(self) -> list[Markup]:
+        data = self._data
+        return [candidates.candidates(data), candidates.unit_costs(data), candidates.worth_measuring(data)]
+
+    @_section("At other traffic")
+    def traffic(self) -> list[Markup]:
+        data = self._data
+        return [
+            self._chart("cost_against_traffic"),
+            traffic.slider(data),
+            traffic.other_traffic(data),
+            traffic.what_would_change_it(data),
+            titled("The request log", workload.request_log(data), self._chart("daily_traffic")),
+        ]
+
+    @_section("Quality")
+    def quality(self) -> list[Markup]:
+        data = self._data
+        if data.quality.empty:
+            return []
+        return [
+            self._chart("quality"),
+            appendix.remarks(data, "quality"),
+            quality.quality_figures(data),
+            quality.unsettled(data),
+        ]
+
+    @_section("Answers that changed")
+    def changed_answers(self) -> list[Markup]:
+        return [changed_answers(self._data)]
+
+    @_section("Latency against load")
+    def latency(self) -> list[Markup]:
+        chart, timed = self._chart("latency_against_load"), latency.timed_latencies(self._data)
+        return [
+            chart,
+            folded("The latencies that were measured", timed) if chart else timed,
+            latency.http_overhead(self._data),
+        ]
+
+    @_section("Throughput")
+    def throughput(self) -> list[Markup]:
+        remarks = appendix.remarks(self._data, "speed") if len(self._data.speed) else NOTHING
+        return [self._chart("throughput"), self._chart("token_rates"), remarks]
+
+    @_section("Memory")
+    def memory(self) -> list[Markup]:
+        return [self._chart("memory"), self._chart("sizes"), memory.memory_fit(self._data)]
+
+    @_section("Threads and batches")
+    def sweeps(self) -> list[Markup]:
+        titles = {
+            "threads": "Threads",
+            "concurrency": "Clients at once",
+            "batch_size": "Batch size",
+            "batch_wait": "Waiting for a fuller batch",
+        }
+        return [titled(title, self._chart(name)) for name, title in titles.items()]
+
+    @_section("Cold start and failure")
+    def cold_start(self) -> list[Markup]:
+        return [
+            self._chart("cold_start"),
+            cold_start.availability(self._data),
+            cold_start.failover(self._data),
+        ]
+
+    @_section("Five years")
+    def five_years(self) -> list[Markup]:
+        return [self._chart("five_years")]
+
+    @_section("Predicted against measured")
+    def predicted_against_measured(self) -> list[Markup]:
+        return [self._chart("predicted_against_measured"), latency.predictions(self._data)]
+
+    @_section("Putting it in service")
+    def deployment(self) -> list[Markup]:
+        return [how_to_serve(self._data)]
+
+    @_section("Method")
+    def method(self) -> list[Markup]:
+        return [appendix.method(self._data)]
+
+    @_section("Assumptions")
+    def assumptions(self) -> list[Markup]:
+        return [appendix.assumptions(self._data)]
+
+    @_section("Bill of materials")
+    def materials(self) -> list[Markup]:
+        return [appendix.materials(self._data)]
+
+    @_section("Repeat this study")
+    def repeat(self) -> list[Markup]:
+        return [appendix.repeat(self._data), appendix.remarks(self._data, "baseline")]
+
+    def save(self) -> Path:
+        """Write report.html: under papermill the notebook up to here, and else the standard sections.
+
+        Under `evalkit run`, that is left to the export of the finished notebook.
+        """
+        if self.run.under_pipeline:
+            return self.run.report
+        if notebook := executing_notebook():
+            if notebook.cells_to_come:
+                print("The code cells below this one are not in the report. Move them up.", file=sys.stderr)
+            return export(notebook.path, self.run)
+        return export_sections([self.answer(), *(getattr(self, name)() for name in SECTIONS)], self.run)

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from evalkit.core.errors import InputError, suggest
-from evalkit.report.answer import answer
-from evalkit.report.charts import CHARTS, chart_html
-from evalkit.report.charts.spec import Chart, NoChart
-from evalkit.report.facts import Facts
+from evalkit.report.charts import Chart, NoChart, chart_html
+from evalkit.report.data import ReportData
 from evalkit.report.markup import Shown, paragraph, part
+from evalkit.report.page import CHARTS
+from evalkit.report.sections.first_screen import first_screen
 from evalkit.run import Run
 from evalkit.study import Study, stored_study
 
@@ -25,10 +25,10 @@ class Results(Run):
     @property
     def figures(self) -> list[str]:
         """The names of the charts that this run has."""
-        facts, names = Facts(self.study, self), []
+        data, names = ReportData(self.study, self), []
         for name, build in CHARTS.items():
             try:
-                build(facts)
+                build(data)
             except NoChart:
                 continue
             names.append(name)
@@ -37,11 +37,11 @@ class Results(Run):
     def _chart(self, name: str) -> Chart:
         if name not in CHARTS:
             raise InputError(f"There is no chart '{name}'. {suggest(name, CHARTS)}")
-        return CHARTS[name](Facts(self.study, self))
+        return CHARTS[name](ReportData(self.study, self))
 
     def figure(self, name: str) -> "Figure":
         """One of `figures`. pyplot does not know it: show it as a cell's last value, or use its `savefig`."""
-        from evalkit.report.charts.drawing import draw
+        from evalkit.report.drawing import draw
 
         try:
             return draw(self._chart(name))
@@ -61,4 +61,4 @@ class Results(Run):
         if "study" not in self.manifest:
             return Shown(paragraph(f"{self.path} holds no run yet.", quiet=True)).html
         where = paragraph(str(self.report if self.report.exists() else self.path), quiet=True)
-        return Shown(part("answer", answer(Facts(self.study, self))) + where).html
+        return Shown(part("answer", first_screen(ReportData(self.study, self))) + where).html

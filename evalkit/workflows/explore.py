@@ -10,11 +10,11 @@ from markupsafe import Markup
 from evalkit.core.errors import InputError
 from evalkit.core.units import show_number
 from evalkit.report import Results
-from evalkit.report.answer import answer
-from evalkit.report.changes import answered_items, change_cards
-from evalkit.report.choices import candidates
-from evalkit.report.facts import Facts
+from evalkit.report.data import ReportData
 from evalkit.report.markup import Shown, paragraph, part, titled
+from evalkit.report.sections.candidates import candidates
+from evalkit.report.sections.changed_answers import answered_items, change_cards
+from evalkit.report.sections.first_screen import first_screen
 from evalkit.report.wording import capital, counted, metric_name, time_name
 from evalkit.stages.cost import read_builds, traffic_summary
 from evalkit.stages.cost.decision.summary import decide
@@ -121,9 +121,9 @@ class Explorer:
         name = decision.summary["recommended"] or decision.summary["closest"]
         subject = next(each for each in outcomes if each.candidate.name == name)
         decision.summary["traffic"] = traffic_summary(subject.traffic)  # each variant has its own lengths
-        facts = Facts(study, run, decision, verdicts)
-        found = part("answer", answer(facts)._replace(eyebrow="")) + titled(
-            "The candidates", candidates(facts)
+        data = ReportData(study, run, decision, verdicts)
+        found = part("answer", first_screen(data)._replace(eyebrow="")) + titled(
+            "The candidates", candidates(data)
         )
         if not changes:
             return found
@@ -148,8 +148,8 @@ class Explorer:
         shown = self.study.report.model_copy(
             update={"texts": True}
         )  # they are the user's own, on their screen
-        facts = Facts(self.study.model_copy(update={"report": shown}), self.run)
-        items = answered_items(facts)
+        data = ReportData(self.study.model_copy(update={"report": shown}), self.run)
+        items = answered_items(data)
         items = items[items["changed"]]
         if items.empty:
             text = "No answer differs from the reference's, or this run has no set with answers."
@@ -170,7 +170,7 @@ class Explorer:
             own = own[texts.str.contains(words.value, case=False, regex=False)]
             page.max = max(1, -(-len(own) // PAGE))
             count = paragraph(f"{counted(len(own), 'change')}. Page {page.value} of {page.max}.", quiet=True)
-            cards.value = Shown(count + change_cards(facts, own[(page.value - 1) * PAGE :][:PAGE], None)).html
+            cards.value = Shown(count + change_cards(data, own[(page.value - 1) * PAGE :][:PAGE], None)).html
 
         for control in (group, way, words, page):
             control.observe(show, "value")

@@ -5,8 +5,7 @@ from functools import cache
 import pytest
 from bs4 import BeautifulSoup
 
-from evalkit.report import Report, Results
-from evalkit.report.charts import drawing
+from evalkit.report import Report, Results, drawing
 from tests.report.runs import CASES, write_run
 
 

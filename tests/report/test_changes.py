@@ -5,7 +5,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 from evalkit.report import Report
-from evalkit.report.page import export_sections
+from evalkit.report.export import export_sections
 from evalkit.study import stored_study
 from tests.report.pages import words
 from tests.report.runs import ANSWER, PROMPT

@@ -9,19 +9,18 @@ from matplotlib.text import Text
 
 from evalkit.core.errors import InputError
 from evalkit.report import Results
-from evalkit.report.charts import CHARTS
-from evalkit.report.charts.drawing import NARROW, WIDE, draw
-from evalkit.report.charts.lettering import shortened, width
-from evalkit.report.charts.overview import pareto_front
-from evalkit.report.facts import Facts
+from evalkit.report.data import ReportData
+from evalkit.report.drawing import NARROW, WIDE, draw, shortened, width
+from evalkit.report.page import CHARTS
 from evalkit.report.palette import colour, marker
+from evalkit.report.sections.overview import pareto_front
 from evalkit.stages.cost import what_if
 from evalkit.study import stored_study
 from tests.report.runs import HOSTILE
 
 
 def chart_of(run, name):
-    return CHARTS[name](Facts(run.study, run))
+    return CHARTS[name](ReportData(run.study, run))
 
 
 def text_boxes(figure):
@@ -35,8 +34,8 @@ def text_boxes(figure):
 @pytest.mark.parametrize("case", ["twelve hostile names", "log", "bulk embeddings"])
 def test_labels_neither_overlap_nor_leave_the_figure_and_axes_have_units(run_of, case):
     run = run_of(case)
-    facts = Facts(run.study, run)
-    charts = {name: CHARTS[name](facts) for name in run.figures}
+    data = ReportData(run.study, run)
+    charts = {name: CHARTS[name](data) for name in run.figures}
     assert len(charts) >= 12
     for (name, chart), room in product(charts.items(), (WIDE, NARROW)):
         figure = draw(chart, room)
@@ -85,7 +84,7 @@ def test_another_machines_quality_is_hollow_off_the_front_and_said_to_be(run_of)
     run = run_of("usual")
     t4 = {"name": "t4", "variant": "q8_0", "price": "5/month", "capacity": "20/s", "assume": ["quality"]}
     study = stored_study(run, {"offers": [t4]})
-    overview = CHARTS["overview"](Facts(study, run, what_if(study, run)))
+    overview = CHARTS["overview"](ReportData(study, run, what_if(study, run)))
     assert "The Pareto front is q4_0@vps, q8_0@vps and f16@vps:" in overview.sentence
     assert "The quality drawn for q8_0@t4 was scored on another machine." in overview.sentence
     assert [series.marker for series in overview.panels[0].series if series.tag == "q8_0@t4"] == ["hollow"]

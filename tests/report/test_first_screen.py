@@ -7,8 +7,8 @@ import pytest
 from bs4 import BeautifulSoup
 
 from evalkit.report import Report, ranked_warnings
-from evalkit.report.charts import CHARTS
-from evalkit.report.facts import Facts
+from evalkit.report.data import ReportData
+from evalkit.report.page import CHARTS
 from evalkit.run import Note, Run
 from tests.report.pages import redecided, shown, words
 
@@ -122,7 +122,7 @@ def test_a_reference_whose_gate_is_not_settled_never_shows_no_loss(copy_of, caus
     run.write_table("gates", run.table("gates").assign(verdict="inconclusive", cause=cause))
     assert tile(run, "Quality").strong.get_text() == figure
     assert tile(run, "Quality")["class"] == ["ek-gate-inconclusive"]
-    chart = CHARTS["quality"](Facts(run.study, run))
+    chart = CHARTS["quality"](ReportData(run.study, run))
     assert "f16 and q8_0 are not settled" in chart.sentence
     assert chart.panels[0].rows[0].verdict == "inconclusive"
 
@@ -168,8 +168,8 @@ def test_a_win_on_trust_is_green_nowhere(run_of, page_of):
     assert all("on trust" in words(row) for row in page.select("#traffic tbody"))
     for name in ("overview", "cost_against_traffic", "five_years"):
         assert "on trust" in words(page.select_one(f"[data-chart={name}]")), name
-    facts = Facts(run.study, run)
-    plots = [CHARTS[name](facts).panels[0] for name in ("overview", "cost_against_traffic")]
+    data = ReportData(run.study, run)
+    plots = [CHARTS[name](data).panels[0] for name in ("overview", "cost_against_traffic")]
     looks = {look for plot in plots for series in plot.series for look in (series.line, series.marker)}
     assert looks & {"ring", "band", "trust_ring", "trust_band"} == {"trust_ring", "trust_band"}
 

@@ -10,9 +10,9 @@ from nbformat import v4
 
 from evalkit.core.errors import InputError
 from evalkit.report import Report, export
+from evalkit.report.export import executing_notebook
 from evalkit.report.markup import KERNEL_MARK
-from evalkit.report.running import executing_notebook
-from evalkit.report.sections import SECTIONS
+from evalkit.report.page import SECTIONS
 from evalkit.run import SETTLED_VARIABLE
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "05_report.ipynb"

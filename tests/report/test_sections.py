@@ -9,11 +9,11 @@ import pytest
 from bs4 import BeautifulSoup
 
 from evalkit.report import Report, Results
-from evalkit.report.answer import answer
-from evalkit.report.charts import CHARTS
-from evalkit.report.evidence import timed_latencies
-from evalkit.report.facts import Facts
+from evalkit.report.data import ReportData
 from evalkit.report.markup import part
+from evalkit.report.page import CHARTS
+from evalkit.report.sections.first_screen import first_screen
+from evalkit.report.sections.latency import timed_latencies
 from evalkit.run import Note
 from evalkit.stages.cost import what_if
 from evalkit.study import stored_study
@@ -178,7 +178,9 @@ def test_a_pass_on_trust_is_told_as_one(run_of, page_of):
     assert "pass every gate (1 on trust)" in words(page_of("usual").find(id="overview"))
     for price, place in (("0.001/Mtok", ".ek-lead"), ("0.25/Mtok", ".ek-terms")):
         study = stored_study(run, {"offers.api.input_price": "0.001/Mtok", "offers.api.output_price": price})
-        page = BeautifulSoup(part("answer", answer(Facts(study, run, what_if(study, run)))), "html.parser")
+        page = BeautifulSoup(
+            part("answer", first_screen(ReportData(study, run, what_if(study, run)))), "html.parser"
+        )
         assert "Its quality and latency are taken on trust." in words(page.select_one(place))
 
 
@@ -188,7 +190,7 @@ def test_single_requests_are_not_passed_off_as_a_load_test(copy_of):
     compared = run.records("predicted_against_measured")
     run.write_records("predicted_against_measured", compared.assign(scenario="single", held_out=False))
     assert "which no load test checked" in shown(Report(run.study, run).answer())
-    sentence = CHARTS["predicted_against_measured"](Facts(run.study, run)).sentence
+    sentence = CHARTS["predicted_against_measured"](ReportData(run.study, run)).sentence
     assert sentence.startswith("No load test gave a figure for f16 and q8_0.")
     assert "not fitted on" not in sentence
 
@@ -215,7 +217,7 @@ def test_an_overloaded_test_is_not_told_as_a_short_one(copy_of):
     speed.loc[peak, "value"], speed.loc[peak, "note"] = None, "requests were left unfinished"
     behind = speed[peak].assign(metric="unfinished_rate", value=0.08, note=None)
     run.write_table("speed", pd.concat([speed, behind]))
-    rows = BeautifulSoup(timed_latencies(Facts(run.study, run)), "html.parser").select("tbody")
+    rows = BeautifulSoup(timed_latencies(ReportData(run.study, run)), "html.parser").select("tbody")
     row = next(words(row) for row in rows if words(row).startswith("f16 peak load"))
     assert (row.count("unfinished"), row.endswith("8% unfinished")) == (2, True)
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from math import nan
 from typing import Literal, NamedTuple
 
+from markupsafe import Markup
+
+from evalkit.report.markup import part
 from evalkit.report.wording import compact, usd
 
 LineKind = Literal["solid", "dashed", "dotted", "front", "band", "trust_band", "none"]
@@ -94,3 +97,12 @@ def dollars(label: str, stretch: bool = False) -> Axis:
 def key(label: str, line: LineKind = "none", marker: MarkerKind = "none", hue: int | None = None) -> Series:
     """An entry of the legend that has no points of its own."""
     return Series(label, hue, (), (), line, marker)
+
+
+def chart_html(name: str, chart: Chart) -> Markup:
+    """Its sentence and its picture, with a second picture that is laid out for a phone."""
+    from evalkit.report.drawing import NARROW, WIDE, svg_address  # matplotlib is slow to import
+
+    return part(
+        "chart", name, chart.title, chart.sentence, svg_address(chart, WIDE), svg_address(chart, NARROW)
+    )

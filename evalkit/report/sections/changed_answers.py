@@ -6,36 +6,35 @@ import pandas as pd
 from markupsafe import Markup
 
 from evalkit.core.files import atomic
-from evalkit.report.facts import Facts
+from evalkit.report.data import ReportData
 from evalkit.report.markup import NOTHING, Cell, Cells, folded, paragraph, part, table, titled
 from evalkit.report.wording import counted, listed, text_of, when
 
 _COLUMNS = ["set", "variant", "machine", "item", "prompt", "answer", "reference_answer", "expected", "change"]
 _ANSWERED = ("choice", "generate", "classify", "retrieval")
-EVERY_CHANGE = "changed_answers.html"  # beside the report, where that cannot hold them all in full
 _EXAMPLES, _MOST_CARDS, _MOST_CHARACTERS = 3, 300, 400
 
 
-class Change(NamedTuple):
+class ChangeCard(NamedTuple):
     prompt: str
     answers: list[tuple[str, str]]
     remark: str
 
 
-def answered_items(facts: Facts) -> pd.DataFrame:
+def answered_items(data: ReportData) -> pd.DataFrame:
     """The items that both a variant and the reference answered, with `changed`; the greatest loss first."""
     items = (
-        facts.records("items").reindex(columns=_COLUMNS)
-        if len(facts.quality)
+        data.records("items").reindex(columns=_COLUMNS)
+        if len(data.quality)
         else pd.DataFrame(columns=_COLUMNS)
     )
-    sets = [spec.name for spec in facts.study.sets if spec.kind in _ANSWERED]
+    sets = [spec.name for spec in data.study.sets if spec.kind in _ANSWERED]
     compared = items["change"].notna() | (items["reference_answer"].fillna("") != "")
-    items = items[items["set"].isin(sets) & (items["variant"] != facts.study.reference) & compared]
+    items = items[items["set"].isin(sets) & (items["variant"] != data.study.reference) & compared]
     items = items.assign(changed=items["answer"] != items["reference_answer"]).sort_values(
         "change", kind="stable"
     )
-    return facts.labelled(items)
+    return data.labelled(items)
 
 
 def _excerpt(text: Any, most: int | None) -> str:
@@ -43,68 +42,72 @@ def _excerpt(text: Any, most: int | None) -> str:
     return f"{text[: most // 2]} […] {text[-most // 2 :]}" if most and len(text) > most else text or "(empty)"
 
 
-def change_cards(facts: Facts, items: pd.DataFrame, most_characters: int | None = _MOST_CHARACTERS) -> Markup:
+def change_cards(
+    data: ReportData, items: pd.DataFrame, most_characters: int | None = _MOST_CHARACTERS
+) -> Markup:
     cards = []
     for each in items.itertuples():
-        answers = [(f"{facts.study.reference} (reference)", each.reference_answer), (each.label, each.answer)]
+        answers = [(f"{data.study.reference} (reference)", each.reference_answer), (each.label, each.answer)]
         answers += [("Expected", each.expected)] if text_of(each.expected) else []
         outcome = "worse" if each.change < 0 else "better" if each.change > 0 else "no better or worse"
         judged = f", scored {outcome}" if text_of(each.expected) and pd.notna(each.change) else ""
         shown = [(who, _excerpt(text, most_characters)) for who, text in answers]
         cards.append(
-            Change(_excerpt(each.prompt, most_characters), shown, f"Item {each.item} of {each.set}{judged}")
+            ChangeCard(
+                _excerpt(each.prompt, most_characters), shown, f"Item {each.item} of {each.set}{judged}"
+            )
         )
     return part("changes", cards) if cards else NOTHING
 
 
-def _by_group(facts: Facts, changed: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+def _by_group(data: ReportData, changed: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     """The winner's come first."""
-    chosen = facts.subject.variant if facts.subject else None
+    chosen = data.subject.variant if data.subject else None
     groups = [
         (f"{label} on {name}", own) for (name, label), own in changed.groupby(["set", "label"], sort=False)
     ]
     return sorted(groups, key=lambda group: group[1]["variant"].iloc[0] != chosen)
 
 
-def _write_every_change(facts: Facts, groups: list[tuple[str, pd.DataFrame]]) -> None:
+def _write_every_change(data: ReportData, groups: list[tuple[str, pd.DataFrame]]) -> None:
     blocks = (
-        folded(f"{title}: {counted(len(own), 'change')}", change_cards(facts, own, None))
+        folded(f"{title}: {counted(len(own), 'change')}", change_cards(data, own, None))
         for title, own in groups
     )
-    with atomic(facts.run.path / EVERY_CHANGE) as partial:
-        title = f"{facts.study.name}: every answer that changed"
+    with atomic(data.run.changed_answers) as partial:
+        title = f"{data.study.name}: every answer that changed"
         partial.write_text(part("plain_page", title, NOTHING.join(blocks)), encoding="utf-8")
 
 
-def _examples(facts: Facts, changed: pd.DataFrame) -> Markup:
+def _examples(data: ReportData, changed: pd.DataFrame) -> Markup:
     """The worst few in the open, and the rest folded. What is too many or too long gets a page of its own."""
-    groups, blocks, room = _by_group(facts, changed), list[Markup](), _MOST_CARDS
+    groups, blocks, room = _by_group(data, changed), list[Markup](), _MOST_CARDS
     for place, (title, own) in enumerate(groups):
         shown = own.head(min(room, max(_EXAMPLES, room // (len(groups) - place))))
         room -= len(shown)
         count = when(len(shown) < len(own), f"{len(shown):,} of ") + counted(len(own), "change")
         title += f": {count}{when(len(own) > 1, ', the worst first')}"
         if blocks:
-            blocks.append(folded(title, change_cards(facts, shown)))
+            blocks.append(folded(title, change_cards(data, shown)))
         else:
-            rest = folded(f"{len(shown) - _EXAMPLES:,} more", change_cards(facts, shown[_EXAMPLES:]))
-            blocks.append(titled(title, change_cards(facts, shown[:_EXAMPLES]), rest))
+            rest = folded(f"{len(shown) - _EXAMPLES:,} more", change_cards(data, shown[_EXAMPLES:]))
+            blocks.append(titled(title, change_cards(data, shown[:_EXAMPLES]), rest))
     texts = changed[["prompt", "answer", "reference_answer", "expected"]]
     shortened = texts.map(lambda text: len(text_of(text).strip()) > _MOST_CHARACTERS).any(axis=None)
     if shortened or _MOST_CARDS - room < len(changed):
-        _write_every_change(facts, groups)
-        blocks.insert(0, part("every_change", EVERY_CHANGE))
+        _write_every_change(data, groups)
+        blocks.insert(0, part("every_change", data.run.changed_answers.name))
     return NOTHING.join(blocks)
 
 
-def changed_answers(facts: Facts) -> Markup:
-    items = answered_items(facts)
+def changed_answers(data: ReportData) -> Markup:
+    items = answered_items(data)
     if items.empty:
         return NOTHING
     if not items["changed"].any():
         sets = listed(items["set"])
         return paragraph(
-            f"None did: on {sets}, every variant gave the same answers as {facts.study.reference}."
+            f"None did: on {sets}, every variant gave the same answers as {data.study.reference}."
         )
     groups = list(items.groupby(["set", "label"], sort=False))
     lines: list[Cells] = []
@@ -116,7 +119,7 @@ def changed_answers(facts: Facts) -> Markup:
         directed = [f"{(sign * changed['change'] > 0).sum():,}" if labelled else "" for sign in (-1, 1)]
         lines.append(
             [
-                Cell(label, f"on {name}", facts.hue(own["variant"].iloc[0])),
+                Cell(label, f"on {name}", data.hue(own["variant"].iloc[0])),
                 f"{len(changed):,} of {len(own):,}",
                 *directed,
             ]
@@ -124,8 +127,8 @@ def changed_answers(facts: Facts) -> Markup:
     summary = table(["Variant", "Changed", "Worse", "Better"], lines)
     lead = paragraph(
         "Two variants can score alike and still answer differently. "
-        f"This is how many answers differ from those of {facts.study.reference}."
+        f"This is how many answers differ from those of {data.study.reference}."
     )
-    if not facts.study.report.texts:
+    if not data.study.report.texts:
         return lead + summary + paragraph("The prompts and answers are left out of this report.", quiet=True)
-    return lead + summary + _examples(facts, items[items["changed"]])
+    return lead + summary + _examples(data, items[items["changed"]])

@@ -5,13 +5,12 @@ from pathlib import PurePath
 from markupsafe import Markup
 
 from evalkit.core.units import show_bytes, show_duration, show_number
-from evalkit.report import glossary
-from evalkit.report.choices import prices
-from evalkit.report.evidence import remarks
-from evalkit.report.facts import Facts, on_trust, variant_entry
-from evalkit.report.job import job
+from evalkit.report.data import ReportData, on_trust, variant_entry
 from evalkit.report.markup import NOTHING, Cell, Line, bullets, paragraph, part, table, titled
-from evalkit.report.tiles import hardware_words
+from evalkit.report.sections.first_screen import REPLICA
+from evalkit.report.sections.key_figures import hardware_words
+from evalkit.report.sections.quality import METRICS
+from evalkit.report.sections.workload import describe_workload
 from evalkit.report.wording import (
     capital,
     counted,
@@ -35,30 +34,42 @@ _EVIDENCE = {
 }
 
 
+def remarks(data: ReportData, stage: str) -> Markup:
+    return bullets((note.text for note in data.notes(stage)), quiet=True)
+
+
+def prices(data: ReportData) -> Markup:
+    lines = []
+    for each in data.cost.dropna(subset="price_basis").drop_duplicates("offer").itertuples():
+        stated = text_of(each.price_source) or "the study"
+        lines.append([Cell(each.offer), each.price_basis, stated, text_of(each.price_date) or "undated"])
+    return table(["Offer", "Basis", "Source of the price", "Date"], lines, words=4)
+
+
 def _terms(entries: dict[str, str]) -> Markup:
     given = [(name, text) for name, text in entries.items() if text]
     return part("terms", given) if given else NOTHING
 
 
-def method(facts: Facts) -> Markup:
-    evidence, gated = set(facts.cost["evidence"]), {gate.metric for gate in facts.study.gates}
+def method(data: ReportData) -> Markup:
+    evidence, gated = set(data.cost["evidence"]), {gate.metric for gate in data.study.gates}
     entries = {}
-    if len(facts.quality):
+    if len(data.quality):
         entries["Quality"] = sentences(
-            f"Each variant was scored on the same items as {facts.study.reference}, and compared with it item "
+            f"Each variant was scored on the same items as {data.study.reference}, and compared with it item "
             "by item. A gate passes if the whole interval is within it, fails if none of it is, and is "
             "otherwise inconclusive.",
-            *dict.fromkeys(text for metric, text in glossary.METRICS.items() if metric in gated),
+            *dict.fromkeys(text for metric, text in METRICS.items() if metric in gated),
         )
-    if len(facts.speed):
+    if len(data.speed):
         entries["Speed"] = (
-            f"Each variant had about {show_duration(facts.study.speed.budget_s)} of timing, with the warm-up "
+            f"Each variant had about {show_duration(data.study.speed.budget_s)} of timing, with the warm-up "
             "left out. Latency counts from the moment that a request was due, so it includes queueing. "
             "p95 is the time that 95% of requests keep within."
         )
     if "simulated" in evidence:
         entries["Replicas"] = (
-            f"{glossary.REPLICA} The traffic is replayed through a simulation that is "
+            f"{REPLICA} The traffic is replayed through a simulation that is "
             "fitted to the timings, to find the fewest that carry the peak and meet any latency target."
         )
     if evidence:
@@ -68,25 +79,25 @@ def method(facts: Facts) -> Markup:
             "availability, and the cheapest candidate that passes them all wins."
         )
     entries["Evidence"] = sentences(*(text for kind, text in _EVIDENCE.items() if kind in evidence))
-    if len(facts.quality) or len(facts.speed):
+    if len(data.quality) or len(data.speed):
         entries["Intervals"] = (
             "They are 95% intervals. A range of cost comes from the two ends of the speed's."
         )
     return _terms(entries)
 
 
-def assumptions(facts: Facts) -> Markup:
-    study, wanted = facts.study, facts.study.availability
-    trusted = filter(on_trust, facts.cost.itertuples())
+def assumptions(data: ReportData) -> Markup:
+    study, wanted = data.study, data.study.availability
+    trusted = filter(on_trust, data.cost.itertuples())
     routing = "in turn" if study.routing == "round_robin" else "at random"
     sizing = f"A replica is at most {percent(study.max_utilization)} busy at the peak. Requests go to them {routing}."
-    targets = [f"{time_name(metric)} within {duration(ms)}" for metric, ms in facts.targets_ms.items()]
+    targets = [f"{time_name(metric)} within {duration(ms)}" for metric, ms in data.targets_ms.items()]
     entries = {
         "Quality gates": [f"{metric_name(gate.metric)} on {gate.set} {gate.rule}" for gate in study.gates],
         "Latency targets": targets or ["no target was set"],
         "Failed requests": [
             when(
-                "errors" in facts.cost,
+                "errors" in data.cost,
                 f"at most {show_number(100 * study.slo.error_rate)}% may fail or be rejected",
             )
         ],
@@ -107,12 +118,12 @@ def assumptions(facts: Facts) -> Markup:
     return NOTHING.join(
         [
             _terms(
-                {"Traffic": job(facts)}
+                {"Traffic": describe_workload(data)}
                 | worded
-                | {"Sizing": sentences(when(not facts.bulk, sizing), "A month is 730 hours.")}
+                | {"Sizing": sentences(when(not data.bulk, sizing), "A month is 730 hours.")}
             ),
-            titled("Prices", prices(facts) if len(facts.cost) else NOTHING),
-            titled("Defaults that were used", bullets(facts.manifest.get("defaults", []))),
+            titled("Prices", prices(data) if len(data.cost) else NOTHING),
+            titled("Defaults that were used", bullets(data.manifest.get("defaults", []))),
         ]
     )
 
@@ -121,21 +132,21 @@ def _short(sha256: str | None) -> str:
     return (sha256 or "")[:_HASH_DIGITS]
 
 
-def _variants(facts: Facts) -> Markup:
+def _variants(data: ReportData) -> Markup:
     lines = []
-    for each in facts.labelled(facts.variants).itertuples():
+    for each in data.labelled(data.variants).itertuples():
         device, types = (text_of(getattr(each, name, "")) for name in ("device", "tensor_types"))
         bits = f"{show_number(each.bits_per_weight)} bits a weight" if known(each.bits_per_weight) else ""
         cells = [
             Cell(
                 each.label,
-                text_of(each.model) if facts.variants["model"].nunique() > 1 else "",
-                facts.hue(each.variant),
+                text_of(each.model) if data.variants["model"].nunique() > 1 else "",
+                data.hue(each.variant),
             ),
             Cell(text_of(each.runtime), when(each.runtime != "endpoint", device)),
             Cell(text_of(each.precision), when("," in types, types)),
             Cell(show_bytes(each.size_bytes), bits) if known(each.size_bytes) else "",
-            _short(variant_entry(facts.manifest, each.variant, each.machine).get("sha256")),
+            _short(variant_entry(data.manifest, each.variant, each.machine).get("sha256")),
         ]
         lines.append(
             Line(cells, "" if each.status == "ok" else f"{each.status.title()}: {text_of(each.error)}")
@@ -143,9 +154,9 @@ def _variants(facts: Facts) -> Markup:
     return table(["Variant", "Runtime", "Precision", "Size", "SHA-256"], lines, 3)
 
 
-def _builds(facts: Facts, machine: str) -> list[str]:
+def _builds(data: ReportData, machine: str) -> list[str]:
     """What each runtime was built to use, and where each variant's layers really ran."""
-    engines = facts.records("engines")
+    engines = data.records("engines")
     if "placement" not in engines:
         return []
     own = engines[engines["machine"] == machine].dropna(subset="placement")
@@ -156,23 +167,23 @@ def _builds(facts: Facts, machine: str) -> list[str]:
     ]
 
 
-def materials(facts: Facts) -> Markup:
-    manifest, models, machines = facts.manifest, [], {}
+def materials(data: ReportData) -> Markup:
+    manifest, models, machines = data.manifest, [], {}
     for name, model in manifest.get("models", {}).items():
         parameters = f"{show_number(model['shape']['parameters'] / 1e6)}M"
         models.append([name, parameters, _short(model.get("commit")), _short(model.get("sha256"))])
-    data = [
+    sources = [
         [
             spec.name,
             spec.kind,
             PurePath(spec.path).name if spec.path.startswith("/") else spec.path,
             _short(entry["sha256"]),
         ]
-        for spec in facts.study.sets
+        for spec in data.study.sets
         if (entry := manifest.get("data", {}).get(spec.name))
     ]
-    if log := facts.study.workload.log:
-        data.append(
+    if log := data.study.workload.log:
+        sources.append(
             ["traffic", "request log", PurePath(log).name, _short(manifest.get("traffic", {}).get("sha256"))]
         )
     for name, hardware in manifest.get("hardware", {}).items():
@@ -184,23 +195,21 @@ def materials(facts: Facts) -> Markup:
             f"{hardware['cpu']}{sets and f' ({sets})'}, {hardware_words(hardware)}",
             hardware.get("system"),
             versions,
-            *_builds(facts, name),
+            *_builds(data, name),
         )
         machines[name] = sentences(*(f"{text}." for text in parts if text))
     return NOTHING.join(
         [
-            titled(
-                "Variants", _variants(facts), remarks(facts, "quantize") if len(facts.variants) else NOTHING
-            ),
+            titled("Variants", _variants(data), remarks(data, "quantize") if len(data.variants) else NOTHING),
             titled("Models", table(["Model", "Parameters", "Commit", "SHA-256"], models)),
-            titled("Data", table(["Set", "Kind", "Source", "SHA-256"], data, 3)),
+            titled("Data", table(["Set", "Kind", "Source", "SHA-256"], sources, 3)),
             titled("Machines", _terms(machines)),
         ]
     )
 
 
-def repeat(facts: Facts) -> Markup:
-    manifest = facts.manifest
+def repeat(data: ReportData) -> Markup:
+    manifest = data.manifest
     by_hand = manifest.get("merged", {}) if "cluster" not in manifest else {}
     steps = {f"On {machine}:": [origin.get("command")] for machine, origin in by_hand.items()}
     steps = steps or {"": [manifest.get("command")]}
@@ -209,7 +218,7 @@ def repeat(facts: Facts) -> Markup:
     commands = {where: texts for where, texts in steps.items() if any(texts)}
     if not commands:
         return NOTHING
-    shown = {where: list(map(facts.command, texts)) for where, texts in commands.items()}
+    shown = {where: list(map(data.command, texts)) for where, texts in commands.items()}
     closing = sentences(
         when(
             shown != commands,

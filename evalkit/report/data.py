@@ -1,4 +1,4 @@
-"""A run folder, read once, in the terms that the report's parts share."""
+"""A run folder, read once, in the terms that the report's sections share."""
 
 import re
 import shlex
@@ -8,7 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.report.wording import Rounded, known, price, text_of
+from evalkit.report.wording import (
+    Rounded,
+    known,
+    price,
+    text_of,
+)
 from evalkit.run import Note, Run
 from evalkit.stages.cost import Decision
 from evalkit.study import Study
@@ -47,7 +52,7 @@ def price_of(candidate: Any) -> Rounded:
     return price(*ends, is_exact(candidate))
 
 
-class Facts:
+class ReportData:
     """`decision` and `verdicts` stand in for the folder's own, for a study that was changed in memory."""
 
     def __init__(
@@ -193,3 +198,12 @@ class Facts:
     def time_metric(self) -> str:
         """The one that stands for speed where there is room for only one."""
         return next(iter(self.targets_ms), "latency_ms_p95")
+
+
+def monthly(candidate: Any) -> str:
+    shown = price_of(candidate)
+    return (
+        f"{shown.value} a month{shown.range and f' ({shown.range})'}"
+        if known(candidate.usd_per_month)
+        else "no price"
+    )

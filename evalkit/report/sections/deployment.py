@@ -1,4 +1,4 @@
-"""The llama-server command that serves a variant as it was measured."""
+"""The command that serves the winner as it was measured."""
 
 import shlex
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from evalkit.core.errors import InputError
-from evalkit.report.facts import Facts, variant_entry
+from evalkit.report.data import ReportData, variant_entry
 from evalkit.report.markup import NOTHING, bullets, paragraph, part
 from evalkit.report.wording import counted, known, sentences, when
 from evalkit.run import Run
@@ -73,17 +73,17 @@ def _as_lines(words: list[str]) -> str:
     return " ".join(f"\\\n  {word}" if word in _LINE_STARTS else shlex.quote(word) for word in words)
 
 
-def _cautions(facts: Facts, build: dict[str, Any], engine: Any) -> list[str]:
-    machine, encoder = facts.winner.machine, build["encoder"] or {}
-    version = facts.manifest.get("versions", {}).get(machine, {}).get("llama-cpp-python")
-    fits = facts.records("memory_fit")
-    longest = fits.loc[fits["candidate"] == facts.winner.candidate, "context"].max() if len(fits) else 0
+def _cautions(data: ReportData, build: dict[str, Any], engine: Any) -> list[str]:
+    machine, encoder = data.winner.machine, build["encoder"] or {}
+    version = data.manifest.get("versions", {}).get(machine, {}).get("llama-cpp-python")
+    fits = data.records("memory_fit")
+    longest = fits.loc[fits["candidate"] == data.winner.candidate, "context"].max() if len(fits) else 0
     prompts = "; ".join(
         f"“{text}” before a {role}" for role, text in encoder.get("prompts", {}).items() if text
     )
-    sha256 = variant_entry(facts.manifest, facts.winner.variant, machine).get("sha256") or ""
+    sha256 = variant_entry(data.manifest, data.winner.variant, machine).get("sha256") or ""
     cautions = {
-        f"The path is that on {machine}.": facts.several_machines,
+        f"The path is that on {machine}.": data.several_machines,
         "Keep a copy of the model file in a lasting place, since a cache can be pruned.": True,
         f"Its SHA-256 is {sha256}.": sha256,
         f"Quality belongs to a build too: this was the llama.cpp of llama-cpp-python {version}.": version,
@@ -97,20 +97,20 @@ def _cautions(facts: Facts, build: dict[str, Any], engine: Any) -> list[str]:
         "The client must apply the model's dense layers, which llama-server leaves out.": encoder.get(
             "dense"
         ),
-        "Give each replica of a machine its own --port and --main-gpu.": facts.winner.machines
-        < facts.winner.replicas,
+        "Give each replica of a machine its own --port and --main-gpu.": data.winner.machines
+        < data.winner.replicas,
         "llama-server cannot wait for a fuller batch, as the measured engine did.": engine.batch_wait_s,
     }
     return [text for text, applies in cautions.items() if applies]
 
 
-def how_to_serve(facts: Facts) -> Markup:
+def how_to_serve(data: ReportData) -> Markup:
     """Only for a winner that was timed in-process: there are no measured settings for anything else."""
-    winner = facts.winner
+    winner = data.winner
     if not (winner and known(winner.machine)):
         return NOTHING
     try:
-        build, engine = _measured(facts.run, winner.variant, winner.machine)
+        build, engine = _measured(data.run, winner.variant, winner.machine)
     except InputError:
         return NOTHING
     small = when(
@@ -118,7 +118,7 @@ def how_to_serve(facts: Facts) -> Markup:
         "For a small tool, evalkit serve starts the very engine that was measured.",
     )
     try:
-        words = server_command(facts.run, winner.variant, winner.machine)
+        words = server_command(data.run, winner.variant, winner.machine)
     except InputError as error:
         slots = f"{counted(engine.slots, 'slot')} of {int(engine.context):,} tokens"
         settings = f"{counted(engine.threads, 'thread')} and {slots}"
@@ -128,5 +128,5 @@ def how_to_serve(facts: Facts) -> Markup:
     return (
         lead
         + part("command", _as_lines(words))
-        + bullets([*_cautions(facts, build, engine), small], quiet=True)
+        + bullets([*_cautions(data, build, engine), small], quiet=True)
     )

@@ -1,0 +1,1 @@
+"""A module for each section of the page, with its charts. report.page puts them in order."""

@@ -1,0 +1,129 @@
+"""The candidates side by side, with their verdicts and prices."""
+
+from typing import Any
+
+from markupsafe import Markup
+
+from evalkit.report.charts import Row
+from evalkit.report.data import ReportData, is_exact, monthly, passes_on_trust, price_of
+from evalkit.report.markup import NOTHING, Cell, Cells, Line, folded, paragraph, part, table, titled
+from evalkit.report.sections.quality import main_metrics
+from evalkit.report.wording import (
+    capital,
+    counted,
+    duration,
+    known,
+    metric_name,
+    percent,
+    price,
+    sentences,
+    text_of,
+    time_name,
+    when,
+)
+
+FIRST_CANDIDATES = 12
+_FIRST_COMMANDS = 3
+
+
+def name_cell(data: ReportData, candidate: Any, small: str = "") -> Cell:
+    return Cell(candidate.candidate, small, data.hue_of(candidate))
+
+
+def unit_price(candidate: Any, column: str) -> str:
+    """It is no surer than the monthly cost that it is a share of."""
+    value, exact = getattr(candidate, column), is_exact(candidate) and not price_of(candidate).range
+    return when(known(value), price(value, exact=exact).value)
+
+
+def cost_row(data: ReportData, candidate: Any, value: float, low: float, high: float) -> Row:
+    trusted = passes_on_trust(candidate)
+    verdict = "recommended" if candidate.label == "recommended" else candidate.verdict
+    return Row(
+        candidate.candidate,
+        data.hue_of(candidate),
+        value,
+        low,
+        high,
+        price(value, low, high, is_exact(candidate)).value,
+        estimated=trusted or candidate.evidence == "estimated",
+        faint=candidate.verdict == "fail",
+        verdict="on trust" if trusted else verdict,
+    )
+
+
+def _verdict(candidate: Any) -> Cell:
+    gate = text_of(candidate.failed_gate).replace("_", " ")
+    label = text_of(candidate.label)
+    if passes_on_trust(candidate):
+        return Cell("on trust", label, badge="trust")
+    if label == "recommended":
+        return Cell(label, badge=label)
+    return Cell(candidate.verdict, label or when(gate, f"on {gate}"), badge=candidate.verdict)
+
+
+def candidates(data: ReportData) -> Markup:
+    margin, lines = next(iter(main_metrics(data)), None), []
+    for each in data.cost.itertuples():
+        row = margin.row_for(each) if margin else None
+        quality = Cell(*margin.show(row)) if margin and row else Cell("unknown" if margin else "")
+        if margin and row and margin.difference and each.variant == data.study.reference:
+            quality = Cell("reference")
+        if row and not known(each.machine):
+            quality = quality._replace(small=f"on {row.machine}")
+        wait_ms = 1000 * each.job_s if data.bulk else getattr(each, data.time_metric)
+        fleet = (
+            Cell(f"{each.replicas:,.0f}", when(not data.bulk, f"{percent(each.utilization)} busy"))
+            if known(each.replicas)
+            else Cell("")
+        )
+        cells: Cells = [
+            name_cell(data, each, text_of(each.evidence)),
+            _verdict(each),
+            Cell(*price_of(each)),
+            unit_price(each, "usd_per_1k_requests"),
+            fleet,
+            quality,
+            duration(wait_ms) if known(wait_ms) else "",
+        ]
+        lines.append(
+            Line(
+                cells,
+                sentences(each.reason, when(each.verdict == "inconclusive", each.cure), each.flags),
+                each.label == "recommended",
+                passes_on_trust(each),
+            )
+        )
+    headings = ["Candidate", "Verdict", "A month", "Per 1,000 requests", "Replicas"]
+    headings += [capital(metric_name(margin.metric)) + when(margin.difference, " change") if margin else ""]
+    headings += ["Time for the job" if data.bulk else capital(time_name(data.time_metric))]
+    rest = lines[FIRST_CANDIDATES:]
+    return table(headings, lines[:FIRST_CANDIDATES], 2) + folded(
+        counted(len(rest), "more candidate"), table(headings, rest, 2)
+    )
+
+
+def unit_costs(data: ReportData) -> Markup:
+    columns = ("usd_per_1k_requests", "usd_per_1k_requests_at_full", "usd_per_mtok", "usd_per_mtok_at_full")
+    lines: list[Cells] = [
+        [name_cell(data, each), *(unit_price(each, column) or "unknown" for column in columns)]
+        for each in data.cost.dropna(subset="usd_per_month").itertuples()
+    ]
+    headings = ["Candidate", "Per 1,000 requests", "If never idle", "Per million tokens", "If never idle"]
+    return folded("Cost per request and per token, as used and if never idle", table(headings, lines))
+
+
+def worth_measuring(data: ReportData) -> Markup:
+    by_command: dict[str, Any] = {}
+    for entry in data.decision.get("worth_measuring", []):
+        by_command.setdefault(entry["command"], data.candidate(entry["candidate"]))
+    blocks = [
+        paragraph(f"{each.candidate} is estimated at {monthly(each)}. On that hardware, run:")
+        + part("command", data.command(command))
+        for command, each in by_command.items()
+    ]
+    if not blocks:
+        return NOTHING
+    rest = blocks[_FIRST_COMMANDS:]
+    closing = paragraph("Then join that run and this one with evalkit merge.", quiet=True)
+    return titled("Worth measuring", *blocks[:_FIRST_COMMANDS], folded(f"{len(rest)} more", *rest), closing)

@@ -1,0 +1,218 @@
+"""Quality in the terms of its gates, and every figure behind them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+from markupsafe import Markup
+
+from evalkit.report.charts import Axis, Chart, Limit, NoChart, Row, Rows
+from evalkit.report.data import ReportData
+from evalkit.report.markup import NOTHING, Cell, Line, bullets, folded, paragraph, table, titled
+from evalkit.report.wording import (
+    Rounded,
+    capital,
+    compact,
+    counted,
+    figure_of,
+    known,
+    listed,
+    metric_name,
+    rounded,
+    sentences,
+    text_of,
+    when,
+)
+from evalkit.study import Gate
+from evalkit.study.sets import LOWER_IS_BETTER
+
+METRICS = {
+    "perplexity": "Perplexity is how surprised a model is by a text: lower is better.",
+    "bits_per_byte": "Bits per byte is how surprised a model is by a text, whatever its tokens: lower is better.",
+    "kl_divergence": "KL divergence is how far its token probabilities are from the reference's: 0 is the same.",
+    "cosine_to_reference": "The cosine says how close its vectors are to the reference's: 1 is the same.",
+    "top1_agreement": "Top-1 agreement is how often its first choice is the reference's: 1 is always.",
+    "flip_rate": "The flip rate is how often an answer turns from right to wrong, or back.",
+}
+METRICS["kl_divergence_p99"] = METRICS["kl_divergence"]
+# Metrics that already compare with the reference, so that their difference from it says nothing new.
+LIKENESSES = (
+    "kl_divergence", "kl_divergence_p99", "top1_agreement", "cosine_to_reference", "flip_rate", "flips_to_wrong",
+    "flips_to_right",
+)  # fmt: skip
+_UNITS = {"kl_divergence": "nats", "kl_divergence_p99": "nats", "bits_per_byte": "bits", "perplexity": "tokens",
+          "spearman": "−1 to 1", "cosine_to_reference": "1 is the same"}  # fmt: skip
+
+
+def worst_first(row: Any) -> int:
+    return {"fail": 0, "inconclusive": 1}.get(row.verdict, 2)
+
+
+@dataclass(frozen=True)
+class MainMetric:
+    set: str
+    metric: str
+    gate: Gate | None
+    difference: bool  # from the reference; else the metric's own value
+    relative: bool  # in percent of the reference's value
+    rows: pd.DataFrame  # variant, machine, label, value, low, high, verdict
+
+    @property
+    def name(self) -> str:
+        return f"{metric_name(self.metric)} on {self.set}"
+
+    @property
+    def lower_is_better(self) -> bool:
+        if self.gate and not self.difference:
+            return self.gate.at_most is not None
+        return self.metric in LOWER_IS_BETTER
+
+    @property
+    def bound(self) -> float | None:
+        if not self.gate:
+            return None
+        if self.gate.margin is None:
+            return self.gate.at_most if self.gate.at_most is not None else self.gate.at_least
+        return self.gate.margin * (100 if self.relative else 1) * (1 if self.lower_is_better else -1)
+
+    @property
+    def unit(self) -> str:
+        return (
+            "%"
+            if self.relative
+            else _UNITS.get(self.metric, "its own scale" if ":" in self.metric else "0 to 1")
+        )
+
+    def show(self, row: Any) -> Rounded:
+        return rounded(
+            row.value, row.low, row.high, "%" if self.relative else "", plus=self.difference, gate=self.bound
+        )
+
+    def row_for(self, candidate: Any) -> Any:
+        """Its own machine's, or None. On an offer that was not run on, its variant's worst, as the gate takes."""
+        rows = self.rows[self.rows["variant"] == candidate.variant].dropna(subset="value")
+        own = rows[rows["machine"] == candidate.machine] if known(candidate.machine) else rows
+        return min(own.itertuples(), key=worst_first, default=None)
+
+
+def _margin(data: ReportData, name: str, metric: str, gate: Gate | None) -> MainMetric:
+    rows = data.quality[(data.quality["set"] == name) & (data.quality["metric"] == metric)]
+    difference = gate.margin is not None if gate else metric not in LIKENESSES and rows["delta"].notna().any()
+    relative = gate.relative if gate else difference and metric in ("perplexity", "bits_per_byte")
+    if difference:
+        size = (rows["value"] - rows["delta"]).abs() / 100 if relative else 1
+        ends = {"value": "delta", "low": "delta_low", "high": "delta_high"}
+        rows = rows.assign(**{end: rows[column] / size for end, column in ends.items()})
+        rows.loc[(rows["delta_low"] == 0) & (rows["delta_high"] == 0), list(ends)] = 0.0
+    verdicts = data.gates[(data.gates["set"] == name) & (data.gates["metric"] == metric)]
+    if gate and "rule" in verdicts:
+        verdicts = verdicts[verdicts["rule"] == gate.rule]
+    by_place = {(row.variant, row.machine): row.verdict for row in verdicts.itertuples()}
+    rows = rows.assign(
+        verdict=[by_place.get(place) for place in zip(rows["variant"], rows["machine"], strict=True)]
+    )
+    rows = rows.replace([float("inf"), float("-inf")], float("nan"))
+    return MainMetric(name, metric, gate, bool(difference), bool(relative), data.labelled(rows))
+
+
+def main_metrics(data: ReportData) -> list[MainMetric]:
+    """One for each gate, then the main metric of each set that has none. Only those with something measured."""
+    scored = data.quality.dropna(subset="value")
+    if scored.empty:
+        return []
+    found = [_margin(data, gate.set, gate.metric, gate) for gate in data.study.gates]
+    found = [margin for margin in found if margin.rows["value"].notna().any()]
+    gated = {margin.set for margin in found}
+    firsts = scored.drop_duplicates("set").itertuples()
+    return found + [_margin(data, row.set, row.metric, None) for row in firsts if row.set not in gated]
+
+
+def _verdicts(margin: MainMetric, reference: str | None) -> str:
+    trivial = (margin.rows["variant"] == reference) & (margin.rows["verdict"] == "pass") & margin.difference
+    judged = margin.rows[~trivial]
+    if not margin.gate:
+        return f"The set {margin.set} has no gate."
+    words = {
+        "pass": ("passes", "pass"),
+        "inconclusive": ("is not settled", "are not settled"),
+        "fail": ("fails", "fail"),
+    }
+    parts = [
+        f"{listed(names)} {verbs[len(names) > 1]}"
+        for verdict, verbs in words.items()
+        if len(names := judged.loc[judged["verdict"] == verdict, "label"])
+    ]
+    return f"With {margin.name} to be {margin.gate.rule}, {'; '.join(parts)}." if parts else ""
+
+
+def _margin_panel(data: ReportData, margin: MainMetric) -> Rows:
+    rows = []
+    each: Any
+    for each in margin.rows.itertuples():
+        shown = margin.show(each)
+        text, more, verdict = shown.value, shown.range and f"({shown.range})", text_of(each.verdict)
+        if margin.difference and each.variant == data.study.reference and each.value == 0:
+            text, more, verdict = "reference", "", when(verdict != "pass", verdict)
+        row = Row(each.label, data.hue(each.variant), each.value, each.low, each.high, text, more)
+        rows.append(row._replace(verdict=verdict))
+    what = "Difference from the reference" if margin.difference else "Value"
+    label = f"{what} ({margin.unit}); {'lower' if margin.lower_is_better else 'higher'} is better"
+    limit = None if margin.bound is None else Limit(margin.bound, "fails the gate", margin.lower_is_better)
+    from_zero = margin.difference or margin.lower_is_better
+    axis = Axis(
+        label,
+        lambda tick: f"{'+' if margin.difference and tick > 0 else ''}{compact(tick)}",
+        bool(limit) and from_zero,
+        from_zero,
+        limit,
+    )
+    return Rows(
+        axis, rows, f"{capital(margin.name)}, {margin.gate.rule if margin.gate else 'not gated'}", bars=False
+    )
+
+
+def quality(data: ReportData) -> Chart:
+    if not (found := main_metrics(data)):
+        raise NoChart("No quality has been measured in this run.")
+    told = sentences(*(_verdicts(margin, data.study.reference) for margin in found))
+    rule = (
+        "A variant passes only if its whole interval lies outside the shaded area." if found[0].gate else ""
+    )
+    panels = [_margin_panel(data, margin) for margin in found]
+    return Chart("Quality against the gates", sentences(told, rule), panels, side_by_side=False)
+
+
+def _by_metric(data: ReportData, rows: pd.DataFrame, cell: Callable[[Any], Cell]) -> Markup:
+    metrics, lines = list(rows["metric"].unique()), []
+    for label, own in rows.groupby("label", sort=False):
+        cells, count = {each.metric: cell(each) for each in own.itertuples()}, own["n"].max()
+        name = Cell(label, when(known(count), counted(count, "item")), data.hue(own["variant"].iloc[0]))
+        note = data.unquoted(sentences(*dict.fromkeys(own.get("note", ()))))
+        lines.append(Line([name, *(cells.get(metric, "") for metric in metrics)], note))
+    return table(["Variant", *(capital(metric_name(metric)) for metric in metrics)], lines)
+
+
+def quality_figures(data: ReportData) -> Markup:
+    def difference(row: Any) -> Cell:
+        return Cell(*rounded(row.delta, row.delta_low, row.delta_high, plus=True))
+
+    tables = []
+    for name, rows in data.labelled(data.quality).groupby("set", sort=False):
+        compared = rows[(rows["variant"] != data.study.reference) & ~rows["metric"].isin(LIKENESSES)]
+        differences = _by_metric(data, compared.dropna(subset="delta").assign(note=""), difference)
+        values = _by_metric(data, rows, lambda row: Cell(*figure_of(row)))
+        lead = differences and paragraph(
+            f"The difference from {data.study.reference}, item by item:", quiet=True
+        )
+        tables.append(folded(f"Every figure on {name}", values, lead, differences))
+    return NOTHING.join(tables)
+
+
+def unsettled(data: ReportData) -> Markup:
+    if "reason" not in data.gates:
+        return NOTHING
+    rows = data.labelled(data.gates[data.gates["verdict"] == "inconclusive"])
+    return titled(
+        "Not settled", bullets(f"{each.label}: {data.unquoted(each.reason)}" for each in rows.itertuples())
+    )

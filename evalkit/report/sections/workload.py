@@ -1,0 +1,120 @@
+"""The workload in words, with where each of its figures came from, and its request log."""
+
+from collections.abc import Collection
+from math import nan
+
+from markupsafe import Markup
+
+from evalkit.core.units import show_duration, show_number
+from evalkit.report.charts import Axis, Chart, NoChart, Plot, Series
+from evalkit.report.data import ReportData
+from evalkit.report.markup import NOTHING, bullets, paragraph
+from evalkit.report.wording import (
+    capital,
+    compact,
+    counted,
+    known,
+    listed,
+    rate,
+    sentences,
+    when,
+)
+
+
+def _load(data: ReportData) -> str:
+    traffic, bulk = data.decision.get("traffic"), data.study.workload.bulk
+    if not traffic:
+        return ""
+    if bulk:
+        every = "month" if 700 <= bulk.every_s / 3600 <= 750 else _period(bulk.every_s)
+        load = f"{compact(bulk.items * traffic['scale'], 3)} items within {_period(bulk.deadline_s, 1)}, every {every}"
+    else:
+        hours = data.study.workload.hours_per_week
+        usual_rps = traffic["mean_rps"] * 168 / hours
+        load = rate(usual_rps)
+        if traffic["peak_rps"] > 1.005 * usual_rps:
+            peak = rate(traffic["peak_rps"])
+            peak = peak.split()[0] if peak.split()[-1] == load.split()[-1] else peak
+            load += f" ({peak} at the peak)"
+        load += when(hours < 168, f" for {hours:g} hours a week")
+    if not known(traffic["input_tokens_mean"]):
+        return load
+    sizes = f"{traffic['input_tokens_mean']:,.0f} tokens in"
+    if traffic["output_tokens_mean"]:
+        sizes += f" and {traffic['output_tokens_mean']:,.0f} out"
+    varied = traffic["kind"] == "log" or data.study.workload.prompts
+    return f"{load}, with {sizes}{when(varied, ' on average')}"
+
+
+def _period(seconds: float, least: int = 2) -> str:
+    """`least` is the smallest count that is written out: every week, but within 1 week."""
+    for name, size in (("week", 604_800), ("day", 86_400), ("hour", 3600)):
+        if seconds % size == 0:
+            return counted(seconds // size, name) if seconds // size >= least else name
+    return show_duration(seconds)
+
+
+def _sources(data: ReportData) -> str:
+    """Figures with one source are named together. An older folder records none."""
+    names = {
+        "rate": "volume" if data.bulk else "rate",
+        "input_tokens": "tokens in",
+        "output_tokens": "tokens out",
+    }
+    by_source: dict[str, list[str]] = {}
+    for figure, source in (data.decision.get("traffic", {}).get("sources") or {}).items():
+        by_source.setdefault(source, []).append(names.get(figure, figure))
+    told = sentences(*(f"{capital(listed(figures))}: {source}." for source, figures in by_source.items()))
+    return told.replace("in and tokens out:", "in and out:")
+
+
+def describe_workload(data: ReportData, model: str | None = None, said: Collection[str] = ()) -> str:
+    """With how a log became a month, unless that is `said` nearby."""
+    if not (load := _load(data)):
+        return ""
+    served = f"{model.rstrip('/').rpartition('/')[2]} at {load}" if model else load
+    assumed = (text for text in data.decision["traffic"].get("assumed") or [] if text not in said)
+    return sentences(f"{served}.", _sources(data), *assumed)
+
+
+def request_log(data: ReportData) -> Markup:
+    traffic = data.decision.get("traffic", {})
+    if not (log := traffic.get("log")):
+        return NOTHING
+    texts = [
+        f"The log has {log['requests']:,} requests over {show_duration(log['duration_s'])}:",
+        f"{rate(log['mean_rps'])} on average,",
+        f"and {show_number(log['peak_to_mean'], 2)} times that in its busiest minute.",
+    ]
+    if traffic["scale"] != 1:
+        texts.append(f"The study takes {show_number(traffic['scale'])} times this traffic.")
+    if log["burstiness"] is not None:
+        texts.append(
+            f"Its burstiness is {show_number(log['burstiness'], 2)}, where 0 is even and 1 is random."
+        )
+    for side in ("input", "output"):
+        if known(log[f"{side}_tokens_mean"]):
+            median, long, longest = (
+                f"{log[f'{side}_tokens_{figure}']:,.0f}" for figure in ("p50", "p95", "max")
+            )
+            texts.append(
+                f"The median {side} has {median} tokens, 95% have {long} or fewer, and the longest has {longest}."
+            )
+    notes = bullets(map(data.unquoted, data.manifest.get("traffic", {}).get("notes", [])), quiet=True)
+    return paragraph(" ".join(texts)) + notes
+
+
+def daily_traffic(data: ReportData) -> Chart:
+    log = data.decision.get("traffic", {}).get("log")
+    hours = {hour: rps for hour, rps in enumerate(log["hourly_rps"]) if known(rps)} if log else {}
+    if len(hours) < 3:
+        raise NoChart("The workload is not a log that covers several hours.")
+    busiest, quietest = max(hours, key=hours.__getitem__), min(hours, key=hours.__getitem__)
+    clock = "Hour of the day (on the log's clock)" if log["start"] else "Time from the first request (hours)"
+    sentence = (
+        f"The log of {counted(log['requests'], 'request')} is busiest in hour {busiest}, at {rate(hours[busiest])}, "
+        f"and quietest in hour {quietest}, at {rate(hours[quietest])}."
+    )
+    line = Series("", None, list(range(24)), [hours.get(hour, nan) for hour in range(24)], marker="none")
+    plot = Plot(Axis(clock, ticks=range(0, 24, 3)), Axis("Traffic (requests a second)"), [line])
+    return Chart("Traffic by the hour", sentence, [plot])
