@@ -30,7 +30,7 @@ from evalkit.workflows.run_setup import (
     take_over,
     withdraw_answer,
 )
-from evalkit.workflows.study_request import Request, StudyLike, make_request
+from evalkit.workflows.study_request import StudyLike, StudyRequest, make_request
 from evalkit.workflows.trust import is_own, named_code, refuse_code, refuse_links, seal
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def _settled_run(stage: str, study: StudyLike, run_dir: Folder, changes: dict[st
     deciding = stage in ("cost", "report")
     if run_dir and Run(run_dir).under_pipeline:
         return Run(run_dir)  # also where the study's file is edited while the run goes on
-    if not study and "model" not in changes and run_dir and "study" in (run := Run(run_dir)).manifest:
+    if not study and "model" not in changes and run_dir and (run := Run(run_dir)).info.study:
         _admit(run, trust)
         if deciding:
             if changes:
@@ -113,13 +113,13 @@ def _settled_run(stage: str, study: StudyLike, run_dir: Folder, changes: dict[st
 def _admit(run: Run, trust: bool) -> None:
     if not trust:
         refuse_links(run)
-    elif "study" in run.manifest:
+    elif run.info.study:
         seal(run)
 
 
-def _request_in(run: Run, trust: bool) -> Request:
+def _request_in(run: Run, trust: bool) -> StudyRequest:
     """A study from elsewhere is measured only if it names no code, and without its author's notebooks."""
-    request = Request.of_run(run)
+    request = StudyRequest.of_run(run)
     if trust or is_own(run):
         return request
     refuse_code(run, named_code(request.study))
@@ -132,7 +132,7 @@ def _measuring_stage(name: str, study: Study, run: Run) -> Preparation | Scoring
     outdated = name != "quantize" and _is_outdated(study, run)
     if study.variants:
         machine = study.machine.name
-        if (then := run.manifest.get("hardware", {}).get(machine)) and host.differences(then):
+        if (then := run.info.hardware.get(machine)) and host.differences(then.dump()):
             run.discard("speed")  # the machine was resized, or the folder was moved to another
             outdated = True
         run.update_manifest(hardware={machine: host.hardware()}, versions={machine: versions()})
@@ -150,15 +150,15 @@ def _measuring_stage(name: str, study: Study, run: Run) -> Preparation | Scoring
 
 def _is_outdated(study: Study, run: Run) -> bool:
     """Whether a local model or a runtime has changed, so that new results would be cached under old keys."""
-    manifest = run.manifest
+    info = run.info
     if run.table("variants").empty:
         return False
-    if manifest.get("versions", {}).get(study.machine.name, versions()) != versions():
+    if info.versions.get(study.machine.name, versions()) != versions():
         return True
     return any(
-        describe(model, study.trust_remote_code).sha256() != entry["sha256"]
-        for model, entry in manifest.get("models", {}).items()
-        if entry["sha256"] and Path(model).is_absolute() and Path(model).exists()
+        describe(model, study.trust_remote_code).sha256() != entry.sha256
+        for model, entry in info.models.items()
+        if entry.sha256 and Path(model).is_absolute() and Path(model).exists()
     )
 
 

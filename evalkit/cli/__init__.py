@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from evalkit.cli import fleet, studies, upkeep
+from evalkit.cli import deployment, studies, upkeep
 from evalkit.core.errors import InputError, StageError
 
 app = typer.Typer(
@@ -16,7 +16,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (studies.run, studies.decide, studies.check, studies.traffic, fleet.merge, fleet.serve):
+for command in (
+    studies.run,
+    studies.decide,
+    studies.check,
+    studies.traffic,
+    deployment.merge,
+    deployment.serve,
+):
     app.command()(command)
 for upkeep_command in (upkeep.init, upkeep.schema, upkeep.compare, upkeep.cache):
     app.command()(upkeep_command)

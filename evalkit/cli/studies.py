@@ -1,32 +1,13 @@
 """The commands that take a study from its file to its report."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-if TYPE_CHECKING:
-    from evalkit.run import Run
-
-_MOST_CANDIDATES = 10  # on the console; a price list can bring hundreds
-StudyFile = Annotated[str, typer.Argument(help="A study file, or a ready study's name, such as quickstart.")]
-Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key; it may be dotted.")
-]
-Trust = Annotated[
-    bool, typer.Option("--trust", help="Let a run folder that you did not make run the code that it names.")
-]
-Strict = Annotated[
-    bool,
-    typer.Option(
-        "--strict",
-        help="Exit with 4 if nothing is recommended, a gate cannot be judged, or nothing compares.",
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+from evalkit.cli.options import NO_ANSWER, REGRESSION, AsJson, Settings, Strict, StudyFile, Trust
 
 
 def run(
@@ -44,7 +25,7 @@ def run(
     trust: Trust = False,
 ) -> None:
     """Run a study's notebooks, and write its report."""
-    from evalkit.cli.upkeep import NO_ANSWER, REGRESSION, show_comparison
+    from evalkit.cli.printing import show_answer, show_comparison, show_objections
     from evalkit.study import parse_overrides
     from evalkit.workflows.compare import stored_comparison
     from evalkit.workflows.pipeline import run_study, stages_in
@@ -57,7 +38,7 @@ def run(
     if comparison := stored_comparison(results):
         show_comparison(comparison)
     show_answer(results)
-    unmet = strict and _show_objections(objections(results, stages_in(only), against_baseline=True))
+    unmet = strict and show_objections(objections(results, stages_in(only), against_baseline=True))
     if (results.table("variants")["status"] == "failed").any():
         raise typer.Exit(1)
     if comparison and comparison.regressions:
@@ -73,57 +54,19 @@ def decide(
     trust: Trust = False,
 ) -> None:
     """Redo gates, cost and report in a run folder. No model is loaded."""
-    from evalkit.cli.upkeep import NO_ANSWER
+    from evalkit.cli.printing import show_answer, show_objections
     from evalkit.workflows import pipeline
     from evalkit.workflows.strict import objections
 
     results = pipeline.decide(run_dir, settings, trust=trust)
     show_answer(results)
-    if strict and _show_objections(objections(results)):
+    if strict and show_objections(objections(results)):
         raise typer.Exit(NO_ANSWER)
-
-
-def _show_objections(objections: list[str]) -> bool:
-    for text in objections:
-        typer.echo(f"--strict: {text}", err=True)
-    return bool(objections)
-
-
-def _gates_not_passed(results: "Run") -> Iterator[str]:
-    """Every quality gate, since a run without costs has no other answer. Then what else a candidate failed."""
-    gates, cost = results.table("gates"), results.table("cost")
-    several = gates["machine"].nunique() > 1
-    for verdict, words in (("fail", "fails"), ("inconclusive", "is inconclusive on")):
-        for row in gates[gates["verdict"] == verdict].to_dict("records"):
-            who = f"{row['variant']} on {row['machine']}" if several else row["variant"]
-            yield f"{who} {words} the quality gate on {row['set']}: {row.get('reason') or row['metric']}"
-    failed = cost[(cost["verdict"] == "fail") & (cost["failed_gate"] != "quality")]
-    for row in failed.head(_MOST_CANDIDATES).to_dict("records"):
-        yield f"{row['candidate']} fails the {row['failed_gate']} gate: {row['reason']}"
-    if len(failed) > _MOST_CANDIDATES:
-        yield f"cost.csv has {len(failed) - _MOST_CANDIDATES:,} more that fail."
-
-
-def show_answer(results: "Run") -> None:
-    from evalkit.report import ranked_warnings
-
-    variants = results.table("variants")
-    for row in variants[variants["status"] != "ok"].itertuples():
-        typer.echo(
-            f"{row.variant} {'was ' if row.status == 'skipped' else ''}{row.status}: {row.error}", err=True
-        )
-    for line in _gates_not_passed(results):
-        typer.echo(line)
-    if decision := results.decision:
-        typer.echo(f"\n{decision['reason']}")
-        for warning in ranked_warnings(results):
-            typer.echo(f"Warning: {warning}")
-    typer.echo(f"Report: {results.report}" if results.report.exists() else f"Run folder: {results.path}")
 
 
 def check(study: StudyFile, settings: Settings = None, as_json: AsJson = False, trust: Trust = False) -> None:
     """Validate a study without loading weights, and show its plan."""
-    from evalkit.cli.views import show_plan
+    from evalkit.cli.printing import show_plan
     from evalkit.workflows.check import validate
     from evalkit.workflows.check.plan import describe
     from evalkit.workflows.study_request import make_request
@@ -147,7 +90,7 @@ def traffic(
     as_json: AsJson = False,
 ) -> None:
     """Summarize a request log."""
-    from evalkit.cli.views import show_traffic
+    from evalkit.cli.printing import show_traffic
     from evalkit.core.errors import InputError, suggest
     from evalkit.inputs.logs import READ_OPTIONS, read_workload_log, summarize
     from evalkit.study import build_study, parse_overrides

@@ -4,19 +4,13 @@ import json
 import shlex
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from evalkit.cli.options import REGRESSION
 from evalkit.core.errors import InputError
 from evalkit.core.units import parse_duration_s, show_bytes, show_duration
-
-if TYPE_CHECKING:
-    from evalkit.workflows.compare import Comparison
-
-REGRESSION, NO_ANSWER = 3, 4
-_TITLES = {"quality": "Quality", "speed": "Speed", "cost": "Cost", "materials": "Bill of materials"}
-_VERDICTS = ("regression", "not confirmed", "not compared", "better", "changed")
 
 
 def compare(
@@ -25,6 +19,7 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every figure.")] = False,
 ) -> None:
     """Say what changed between two runs. A regression exits with 3."""
+    from evalkit.cli.printing import show_comparison
     from evalkit.run import Run
     from evalkit.workflows.compare import compare_runs
 
@@ -39,27 +34,6 @@ def compare(
         raise typer.Exit(REGRESSION)
 
 
-def show_comparison(comparison: "Comparison") -> None:
-    lines = [f"Compared with {comparison.old}", *comparison.notes]
-    for area, title in _TITLES.items():
-        own = [change for change in comparison.changes if change.area == area]
-        if not own and area != "materials":
-            continue
-        found = [
-            change.text if area == "materials" else f"{verdict}: {change.text}"
-            for verdict in _VERDICTS
-            for change in own
-            if change.verdict == verdict
-        ]
-        same = [change.text for change in own if change.verdict == "same"]
-        if len(same) > 1:
-            same = [
-                f"{len(same)} {'other ' if found else ''}figures moved too little to matter, or not at all."
-            ]
-        lines += [title, *(f"  {line}" for line in found + same or ["Nothing changed."])]
-    typer.echo("\n".join([*lines, comparison.headline]))
-
-
 def cache(
     prune: Annotated[
         str | None,
@@ -67,7 +41,7 @@ def cache(
     ] = None,
 ) -> None:
     """List what the cache holds, or prune it."""
-    from evalkit.cli.views import show_table
+    from evalkit.cli.printing import show_table
     from evalkit.workflows import cache
 
     if prune is not None:

@@ -4,33 +4,30 @@ variants.csv shows each variant's earliest failure. The manifest keeps them all,
 was of, since the table is written anew whenever the variants are built.
 """
 
-from typing import Any
-
 import pandas as pd
 
 from evalkit.core.files import digest
 from evalkit.run import Run
+from evalkit.run.manifest import FailureEntry
 
 _STAGES = ("quantize", "quality", "speed")
-_KEY = "failures"
-Kept = dict[str, dict[str, dict[str, Any]]]  # by variant and stage: status, error, of
+Kept = dict[str, dict[str, FailureEntry]]  # by variant and stage
 
 
 def _identities(run: Run) -> dict[str, str]:
-    manifest = run.manifest
-    builds = {name: entry.get("build", {}).get("key") for name, entry in manifest.get("variants", {}).items()}
-    variants = manifest.get("study", {}).get("variants", ())
+    info = run.info
+    builds, variants = info.build_keys, (info.study or {}).get("variants", ())
     return {each["name"]: digest(each, builds.get(each["name"])) for each in variants}
 
 
 def _kept(run: Run) -> Kept:
     """With those that only the table has, as in a folder of an earlier release."""
-    kept, identities = run.manifest.get(_KEY, {}), _identities(run)
+    kept, identities = run.info.failures, _identities(run)
     table = run.table("variants").reindex(columns=["variant", "status", "error", "failed_in"])
     for row in table[table["failed_in"].isin(_STAGES[1:])].itertuples():
-        failure = {"status": row.status, "error": row.error, "of": identities.get(row.variant)}
+        failure = FailureEntry(status=row.status, error=str(row.error), of=identities.get(row.variant))
         kept.setdefault(row.variant, {}).setdefault(row.failed_in, failure)
-    return dict(kept)
+    return kept
 
 
 def _write(run: Run, kept: Kept, table: pd.DataFrame) -> None:
@@ -42,11 +39,11 @@ def _write(run: Run, kept: Kept, table: pd.DataFrame) -> None:
     for place, row in table[table["failed_in"] != "quantize"].iterrows():
         own = kept.get(row["variant"], {})
         standing = [
-            stage for stage in _STAGES if stage in own and own[stage]["of"] == identities.get(row["variant"])
+            stage for stage in _STAGES if stage in own and own[stage].of == identities.get(row["variant"])
         ]
-        first = [(own[stage]["status"], own[stage]["error"], stage) for stage in standing]
+        first = [(own[stage].status, own[stage].error, stage) for stage in standing]
         table.loc[place, columns] = first[0] if first else ("ok", None, None)
-    run.update_manifest(**{_KEY: {name: own for name, own in kept.items() if own}})
+    run.update_manifest(failures={name: own for name, own in kept.items() if own})
     run.write_table("variants", table)
 
 
@@ -58,11 +55,8 @@ def ready(run: Run, stage: str) -> set[str]:
 
 def give_up(run: Run, variant: str, stage: str, why: object, status: str = "failed") -> None:
     kept = _kept(run)
-    kept.setdefault(variant, {})[stage] = {
-        "status": status,
-        "error": str(why),
-        "of": _identities(run).get(variant),
-    }
+    failure = FailureEntry(status=status, error=str(why), of=_identities(run).get(variant))
+    kept.setdefault(variant, {})[stage] = failure
     _write(run, kept, run.table("variants"))
 
 
@@ -73,9 +67,9 @@ def succeed(run: Run, variant: str, stage: str) -> None:
 
 def remember(run: Run) -> None:
     """Before the variants are built again."""
-    run.update_manifest(**{_KEY: _kept(run)})
+    run.update_manifest(failures=_kept(run))
 
 
 def write_variants(run: Run, built: pd.DataFrame) -> None:
     """variants.csv, from the quantize stage's own outcomes and the later failures that still stand."""
-    _write(run, run.manifest.get(_KEY, {}), built)
+    _write(run, run.info.failures, built)

@@ -12,6 +12,10 @@ class Entry(BaseModel):
 
     model_config = ConfigDict(extra="allow", frozen=True)
 
+    def __bool__(self) -> bool:
+        """Whether it holds anything, as with the JSON behind it."""
+        return bool(self.model_fields_set)
+
     def dump(self) -> Json:
         return self.model_dump(mode="json", exclude_unset=True)
 
@@ -116,7 +120,7 @@ class NodeEntry(Entry):
 
 class Manifest(Entry):
     format_version: int | None = None  # none in a folder that holds no run
-    request: RequestEntry | None = None
+    request: RequestEntry = RequestEntry()
     study: Json | None = None  # with its defaults filled in; study.stored_study reads it
     defaults: list[str] = Field(default_factory=list)
     command: str | None = None  # repeats the run

@@ -18,7 +18,7 @@ def as_run(run: Run) -> Run:
 def keep_result(run: Run) -> None:
     """Before the study or the decision is replaced. The first that was kept stays."""
     kept = as_run(run)
-    if kept.path.exists() or "study" not in run.manifest:
+    if kept.path.exists() or not run.info.study:
         return
     with atomic(kept.path) as partial:
         partial.mkdir()
@@ -36,7 +36,7 @@ def forget_result(run: Run) -> None:
 def own_result(run: Run) -> Run:
     """The folder that has the study, gates, costs and decision of the run itself."""
     kept = as_run(run)
-    return kept if "study" in kept.manifest else run
+    return kept if kept.info.study else run
 
 
 def changed_since(run: Run) -> list[str]:

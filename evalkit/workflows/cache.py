@@ -32,7 +32,7 @@ AREAS = {
 }
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     area: str
     name: str
     paths: list[Path]  # the file or folder, its seal, and what an interrupted write left
@@ -49,7 +49,7 @@ def in_use() -> contextlib.AbstractContextManager[None]:
     return locked(cache_dir("locks") / "cache", shared=True)
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
     found = []
     for area, (_, names) in AREAS.items():
         groups = defaultdict(list)
@@ -62,24 +62,24 @@ def entries() -> list[Entry]:
     return found
 
 
-def _entry(area: str, name: str, paths: list[Path]) -> Entry:
+def _entry(area: str, name: str, paths: list[Path]) -> CacheEntry:
     inside = [each for path in paths if path.is_dir() and not path.is_symlink() for each in path.rglob("*")]
     stats = {path: path.lstat() for path in [*paths, *inside]}
     files = [stat for path, stat in stats.items() if not path.is_dir()]
     times = [stat.st_mtime for stat in stats.values()]
     if area == "hashes":  # the others are touched when they are used
         times += [stat.st_atime for stat in files]
-    return Entry(area, name, paths, sum(stat.st_size for stat in files), max(times))
+    return CacheEntry(area, name, paths, sum(stat.st_size for stat in files), max(times))
 
 
-def prune(unused_s: float, on_wait: Callable[[], object] = lambda: None) -> list[Entry]:
+def prune(unused_s: float, on_wait: Callable[[], object] = lambda: None) -> list[CacheEntry]:
     """Remove what has not been used for so long, once no run is in progress. Returns what was removed."""
     cutoff = time.time() - unused_s  # before any wait, so that what a run uses meanwhile stays
     with locked(cache_dir("locks") / "cache", on_wait=on_wait), host.cpu_turn(alone=True):
         return list(_remove_older(cutoff))
 
 
-def _remove_older(cutoff: float) -> Iterator[Entry]:
+def _remove_older(cutoff: float) -> Iterator[CacheEntry]:
     for entry in entries():
         if entry.area == "converter" or entry.used_at > cutoff:
             continue

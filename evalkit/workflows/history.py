@@ -117,7 +117,7 @@ def is_dated(folder: Path) -> bool:
     """
     try:
         plain = bool(_DATED.fullmatch(folder.name)) and not folder.is_symlink()
-        return plain and Run(folder).manifest.get("dated") == folder.name and not stray_links(Run(folder))
+        return plain and Run(folder).info.dated == folder.name and not stray_links(Run(folder))
     except (InputError, OSError):
         return False
 

@@ -2,20 +2,22 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 
 from evalkit.core.errors import InputError
 from evalkit.run import TABLES, Note, Run
+from evalkit.run.manifest import Listings, ModelEntry, Origin, SetEntry
 from evalkit.study import Machine, Study, build_study, stored_study
 from evalkit.workflows.as_run import forget_result
 from evalkit.workflows.run_setup import check_folder, holding, withdraw_answer
 from evalkit.workflows.trust import is_own, refuse_links, seal
 
+T = TypeVar("T")
 _PAYMENT = {"price", "catalog", "owned"}
 _PLACEMENT = {
     "model",
@@ -34,8 +36,8 @@ class Part:
     """A run that is to be joined, with its machine under another name if one is given."""
 
     def __init__(self, run: Run, name: str = "") -> None:
-        self.run, self.study, self.manifest = run, stored_study(run), run.manifest
-        measured = list(self.manifest.get("hardware", {}))
+        self.run, self.study, self.info = run, stored_study(run), run.info
+        measured = list(self.info.hardware)
         if not measured or run.table("variants").empty:
             raise InputError(f"{run.path} has measured nothing, so there is nothing to merge. Run it first.")
         if name and len(measured) > 1:
@@ -55,18 +57,18 @@ class Part:
             return table.assign(machine=next(iter(self.names.values())))
         return table.assign(machine=table["machine"].map(self.names))
 
-    def by_machine(self, key: str) -> dict[str, Any]:
-        return {new: self.manifest[key][old] for old, new in self.names.items()}
+    def by_new_name(self, by_machine: dict[str, T]) -> dict[str, T]:
+        return {new: by_machine[old] for old, new in self.names.items()}
 
-    def origins(self) -> dict[str, Any]:
+    def origins(self) -> dict[str, Origin]:
         """By machine: how it was measured, and its own builds."""
-        own = {key: self.manifest.get(key) for key in ("created", "command", "variants")}
-        return {new: self.manifest.get("merged", {}).get(old, own) for old, new in self.names.items()}
+        own = Origin(created=self.info.created, command=self.info.command, variants=self.info.variants)
+        return {new: (self.info.merged or {}).get(old, own) for old, new in self.names.items()}
 
     def afterwards(self) -> list[str]:
         """The commands that made it out of its machines' runs, with its own folder in place of RUN."""
         folder = str(self.run.path)
-        steps = map(shlex.split, self.manifest.get("afterwards", []))
+        steps = map(shlex.split, self.info.afterwards)
         return [shlex.join(folder if word == "RUN" else word for word in words) for words in steps]
 
     def machines(self) -> dict[str, dict[str, Any]]:
@@ -88,21 +90,20 @@ def merge(sources: Sequence[str], out: str | os.PathLike[str], *, trust: bool = 
         raise InputError("One run is given twice. Give each machine's run once.")
     if any(run.path.resolve().is_relative_to(folder) for folder in folders):
         raise InputError(f"--out {run.path}: the runs that are merged stay as they are. Give a new folder.")
-    if "merged" not in run.manifest or "cluster" in run.manifest:
-        if "study" in run.manifest:
+    if run.info.merged is None or run.info.cluster is not None:
+        if run.info.study:
             raise InputError(f"--out {run.path} holds a run, which would be lost. Give a new folder.")
         check_folder(run)
     check_parts(parts)
     if not trust:
         refuse_links(run)
     with holding(run):
-        first, command = parts[0].manifest, shlex.join(["evalkit", "merge", *sources, "--out", "RUN"])
+        first, command = parts[0].info, shlex.join(["evalkit", "merge", *sources, "--out", "RUN"])
         run.update_manifest(
-            **{
-                key: first.get(key, empty)
-                for key, empty in (("defaults", []), ("traffic", {}), ("command", ""))
-            },
-            request=first["request"],
+            defaults=first.defaults,
+            traffic=first.traffic,
+            command=first.command or "",
+            request=first.request,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             merged={},
             afterwards=[*(step for part in parts for step in part.afterwards()), command],
@@ -137,22 +138,22 @@ def check_parts(parts: Sequence[Part]) -> None:
 
 def _identity(part: Part) -> dict[str, Any]:
     """What has to be the same wherever two runs both know it. Paths and devices may differ."""
-    study, manifest = part.study, part.manifest
+    study, info = part.study, part.info
     known: dict[str, Any] = {"the reference": study.reference, "the seed": study.seed}
     known["the sets"] = ", ".join(sorted(spec.name for spec in study.sets))
     for variant in study.variants:
-        if sha256 := manifest.get("models", {}).get(variant.model, {}).get("sha256"):
+        if sha256 := info.models.get(variant.model or "", ModelEntry()).sha256:
             known[f"the hash of the model of variant '{variant.name}'"] = sha256[:16]
         settings = variant.model_dump(exclude=_PLACEMENT)
         settings |= {key: settings[key] and Path(settings[key]).name for key in ("imatrix", "calibration")}
         settings |= {"model": variant.model} if variant.endpoint else {}
         known |= {f"'{key}' of variant '{variant.name}'": value for key, value in settings.items()}
     for spec in study.sets:
-        if sha256 := manifest.get("data", {}).get(spec.name, {}).get("sha256"):
+        if sha256 := info.data.get(spec.name, SetEntry()).sha256:
             known[f"the hash of set '{spec.name}'"] = sha256[:16]
         settings = spec.model_dump(exclude={"path", "metrics"})
         known |= {f"'{key}' of set '{spec.name}'": value for key, value in settings.items()}
-    if sha256 := manifest.get("traffic", {}).get("sha256"):
+    if sha256 := info.traffic.sha256:
         known["the hash of the request log"] = sha256[:16]
     return known
 
@@ -214,30 +215,34 @@ def join(parts: Sequence[Part], run: Run) -> None:
             run.write_records(name, next((rows for _, rows in found if len(rows)), pd.DataFrame()))
         elif name == "conversion" or any({"variant", "machine"} <= set(rows) for _, rows in found):
             run.write_records(name, stacked([part.rows(rows) for part, rows in found]))
-    entries: dict[str, Any] = {
-        "hardware": _united([part.by_machine("hardware") for part in parts]),
-        "versions": _united([part.by_machine("versions") for part in parts]),
-        "merged": _united([part.origins() for part in parts]),
-        **{
-            key: _united([part.manifest.get(key, {}) for part in parts])
-            for key in ("models", "variants", "data")
-        },
-    }
-    if listings := [part.manifest["listings"] for part in parts if "listings" in part.manifest]:
-        entries["listings"] = {
-            **{key: _united([each[key] for each in listings]) for key in ("prices", "llama_bench")},
-            "notes": [note for each in listings for note in each.get("notes", [])],
-        }
-    run.update_manifest(study=study.dump(), notes={}, seal=None, **entries)
+    run.update_manifest(
+        study=study.dump(),
+        notes={},
+        seal=None,
+        hardware=_united(part.by_new_name(part.info.hardware) for part in parts),
+        versions=_united(part.by_new_name(part.info.versions) for part in parts),
+        merged=_united(part.origins() for part in parts),
+        models=_united(part.info.models for part in parts),
+        variants=_united(part.info.variants for part in parts),
+        data=_united(part.info.data for part in parts),
+    )
+    if listings := [part.info.listings for part in parts if part.info.listings]:
+        run.update_manifest(
+            listings=Listings(
+                prices=_united(each.prices for each in listings),
+                llama_bench=_united(each.llama_bench for each in listings),
+                notes=[note for each in listings for note in each.notes],
+            )
+        )
     if all(is_own(part.run) for part in parts):
         seal(run)
     for stage in ("check", "quantize", "quality", "speed"):
         run.set_notes(stage, [*_notes(parts, stage), *_remarks(parts, study, stage)])
 
 
-def _united(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _united(entries: Iterable[dict[str, T]]) -> dict[str, T]:
     """Where several have a key, the first that holds anything stands."""
-    united: dict[str, Any] = {}
+    united: dict[str, T] = {}
     for key, value in (item for each in entries for item in each.items()):
         united[key] = united.get(key) or value
     return united
@@ -258,9 +263,9 @@ def _remarks(parts: Sequence[Part], study: Study, stage: str) -> Iterator[Note]:
     for part in parts[1:]:
         if stage == "quantize":
             for name, origin in part.origins().items():
-                for variant, entry in origin["variants"].items():
-                    theirs = first.manifest["variants"].get(variant, {}).get("sha256")
-                    if theirs and entry.get("sha256", theirs) != theirs:
+                for variant, entry in (origin.variants or {}).items():
+                    theirs = first.info.variant(variant).sha256
+                    if theirs and entry.sha256 not in (None, theirs):
                         yield Note(f"{variant} on {name} is not byte for byte the file on {home}.")
         workloads = [each.workload.model_dump(exclude={"log"}) for each in (part.study, study)]
         if stage == "speed" and workloads[0] != workloads[1]:
@@ -272,4 +277,4 @@ def unpriced(run: Run) -> dict[str, str]:
     study = stored_study(run)
     keys = {study.machine.name: "machine"} | {offer.name: f"offers.{offer.name}" for offer in study.offers}
     bare = (each.name for each in (study.machine, *study.offers) if not _PAYMENT & each.dump().keys())
-    return {name: f"{keys[name]}.price" for name in bare if name in run.manifest["hardware"]}
+    return {name: f"{keys[name]}.price" for name in bare if name in run.info.hardware}

@@ -107,7 +107,7 @@ def decide(run_dir: Folder, overrides: Overrides = None, *, trust: bool = False)
         amend(run, overrides)
         forget_comparison(run)
         with Display(run.work / "progress.jsonl") as display:
-            notebooks = own_notebooks(run.manifest["request"]["folder"])
+            notebooks = own_notebooks(run.info.request.folder)
             if notebooks and not (trust or is_own(run)):
                 display.say(
                     f"This is not known as a run that you made here, so the notebooks in {notebooks} are not "

@@ -15,11 +15,12 @@ from evalkit.core.files import atomic, digest, file_sha256, locked
 from evalkit.inputs.demand import require_counts
 from evalkit.inputs.logs import READ_OPTIONS, RequestLog, read_workload_log
 from evalkit.run import Note, Run, failures
+from evalkit.run.manifest import LogEntry
 from evalkit.stages.cost import check_offers
 from evalkit.study import Overrides, Study, parse_overrides, stored_study
 from evalkit.workflows.as_run import forget_result, keep_result
 from evalkit.workflows.check import Checked
-from evalkit.workflows.study_request import Request, as_flags
+from evalkit.workflows.study_request import StudyRequest, as_flags
 from evalkit.workflows.trust import is_own, seal
 
 STAGES = ("quantize", "quality", "speed", "cost", "report")
@@ -40,25 +41,27 @@ def holding(run: Run) -> Iterator[None]:
 def check_folder(run: Run, *, on_cluster: bool = False) -> None:
     if run.path.exists() and not run.path.is_dir():
         raise InputError(f"{run.path} is a file. Give a folder for the run.")
-    if "format_version" not in run.manifest and any(any(run.path.glob(name)) for name in _OWN_NAMES):
+    info = run.info
+    if info.format_version is None and any(any(run.path.glob(name)) for name in _OWN_NAMES):
         raise InputError(f"{run.path} holds other files, which a run could overwrite. Give an empty folder.")
-    if "cluster" in run.manifest:
+    if info.cluster is not None:
         if not on_cluster:
             raise InputError(f"{run.path} was measured on a cluster. Add --ray, or run into another folder.")
-    elif len(run.manifest.get("hardware", {})) > 1:
+    elif len(info.hardware) > 1:
         raise InputError(
             f"{run.path} is a merged run. Use 'evalkit decide' on it, or run into another folder."
         )
 
 
-def settle(run: Run, request: Request, checked: Checked, *, measuring: bool = True) -> None:
+def settle(run: Run, request: StudyRequest, checked: Checked, *, measuring: bool = True) -> None:
     """Store the study with its defaults filled in. Without `measuring`, a dated run is only decided again."""
-    if measuring or "dated" not in run.manifest:
+    info = run.info
+    if measuring or not info.dated:
         forget_result(run)
     else:
         keep_result(run)
-    own = is_own(run) or not run.manifest.get("variants")  # another's builds stay theirs: see `take_over`
-    created = run.manifest.get("created", datetime.now(UTC).isoformat(timespec="seconds"))
+    own = is_own(run) or not info.variants  # another's builds stay theirs: see `take_over`
+    created = info.created or datetime.now(UTC).isoformat(timespec="seconds")
     _store(run, request, checked.study, checked.log, created=created, defaults=checked.defaults)
     if own:
         seal(run)
@@ -80,7 +83,7 @@ def take_over(run: Run) -> None:
 
 def amend(run: Run, overrides: Overrides) -> None:
     """Change what needs no new measurement. Nothing is written unless the changed study is sound."""
-    changes, before = parse_overrides(overrides), stored_study(run)
+    changes, before, info = parse_overrides(overrides), stored_study(run), run.info
     if isinstance(changes.get("machine"), dict):
         changes["machine"] = {"name": before.machine.name, **changes["machine"]}
     if isinstance(changes.get("workload"), dict) and before.workload.output_tokens == 0:
@@ -104,26 +107,21 @@ def amend(run: Run, overrides: Overrides) -> None:
     log = None if same_log else read_workload_log(workload)
     if workload.lengths == "log":
         require_counts(workload, log.requests if log else run.records("traffic"))
-    request = Request.of_run(run)
+    request = StudyRequest.of_run(run)
     try:
         request = request.amended(changes)
     except InputError:  # the change is to a default, which the study as it was written does not have
-        request = Request(after, None, request.folder, {})
+        request = StudyRequest(after, None, request.folder, {})
     changed = {key.split(".")[0] for key in changes if "." not in key or key.startswith(("gates", "slo"))}
     defaults = [
         text
-        for text in run.manifest.get("defaults", [])
+        for text in info.defaults
         if (key := text.partition(":")[0]) not in changes and key.split(".")[0] not in changed
     ]
     entries: dict[str, Any] = {"defaults": defaults}
-    if (
-        "merged" in run.manifest
-    ):  # no one study gives several machines' terms, so the change is a step of its own
+    if info.merged is not None:  # no one study gives several machines' terms: the change is a step of its own
         step = [shlex.join(["evalkit", "decide", "RUN", *as_flags(changes)])] if changes else []
-        entries |= {
-            "command": run.manifest["command"],
-            "afterwards": run.manifest.get("afterwards", []) + step,
-        }
+        entries |= {"command": info.command, "afterwards": info.afterwards + step}
     if run.decision or after != before:
         keep_result(run)
     own = is_own(run)
@@ -132,7 +130,7 @@ def amend(run: Run, overrides: Overrides) -> None:
         seal(run)
 
 
-def _store(run: Run, request: Request, study: Study, log: RequestLog | None, **entries: Any) -> None:
+def _store(run: Run, request: StudyRequest, study: Study, log: RequestLog | None, **entries: Any) -> None:
     withdraw_answer(run, study)
     run.update_manifest(
         request=request.dump(), study=study.dump(), **{"command": request.command(run)} | entries
@@ -140,21 +138,21 @@ def _store(run: Run, request: Request, study: Study, log: RequestLog | None, **e
     if log:
         run.write_records("traffic", log.requests)
         start = log.start.isoformat() if log.start else None
-        run.update_manifest(traffic={"start": start, "notes": log.notes, "sha256": log.sha256})
+        run.update_manifest(traffic=LogEntry(start=start, notes=log.notes, sha256=log.sha256))
     elif not study.workload.log:
-        run.update_manifest(traffic={})
+        run.update_manifest(traffic=LogEntry())
     with atomic(run.resolved_study) as partial:
         partial.write_text(
             yaml.safe_dump(study.dump(), sort_keys=False, allow_unicode=True), encoding="utf-8"
         )
 
 
-def is_current(run: Run, request: Request) -> bool:
+def is_current(run: Run, request: StudyRequest) -> bool:
     """Whether the folder already holds this very study, and its log as the file is now."""
-    manifest, log = run.manifest, request.study.workload.log
-    if manifest.get("request", {}).get("study") != request.study.dump():
+    info, log = run.info, request.study.workload.log
+    if info.request.study != request.study.dump():
         return False
-    return not (log and Path(log).is_file()) or file_sha256(Path(log)) == manifest["traffic"]["sha256"]
+    return not (log and Path(log).is_file()) or file_sha256(Path(log)) == info.traffic.sha256
 
 
 def withdraw_answer(run: Run, study: Study, *, keep_decision: bool = False) -> None:
@@ -191,6 +189,6 @@ def _discard_stale(run: Run, study: Study, data_hashes: list[str]) -> None:
     }
     failures.remember(run)
     for stage, fingerprint in current.items():
-        if run.manifest.get("stages", {}).get(stage) != fingerprint:
+        if run.info.stages.get(stage) != fingerprint:
             run.discard(stage)
     run.update_manifest(stages=current)

@@ -11,6 +11,7 @@ from typing import Any
 from evalkit.core.errors import InputError
 from evalkit.core.files import bundled
 from evalkit.run import Run
+from evalkit.run.manifest import RequestEntry
 from evalkit.study import Overrides, Study, build_study, load_study, parse_overrides
 from evalkit.workflows.trust import enclosing_run, named_code, refuse_code
 
@@ -18,21 +19,22 @@ StudyLike = Study | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Request:
+class StudyRequest:
     study: Study  # with the overrides applied, and no defaults filled in
     study_file: str | None
     folder: str  # what the study's paths are relative to
     overrides: dict[str, Any]
 
-    def dump(self) -> dict[str, Any]:
-        return {**vars(self), "study": self.study.dump()}
+    def dump(self) -> RequestEntry:
+        return RequestEntry(**{**vars(self), "study": self.study.dump()})
 
     @classmethod
-    def of_run(cls, run: Run) -> "Request":
-        stored = run.manifest["request"]
-        return cls(**{**stored, "study": build_study(stored["study"], where=str(run.path))})
+    def of_run(cls, run: Run) -> "StudyRequest":
+        stored = run.info.request
+        study = build_study(stored.study, where=str(run.path))
+        return cls(study, stored.study_file, stored.folder, stored.overrides)
 
-    def amended(self, overrides: Overrides) -> "Request":
+    def amended(self, overrides: Overrides) -> "StudyRequest":
         """Paths in the new overrides count from the working folder."""
         changes = parse_overrides(overrides)
         earlier = {key: value for key, value in self.overrides.items() if key not in changes}
@@ -51,7 +53,7 @@ class Request:
 
     def command(self, run: Run) -> str:
         """It repeats the study. The run's own copy serves where no file and overrides would give the same."""
-        ray = ["--ray", address] if (address := run.manifest.get("cluster")) else []
+        ray = ["--ray", address] if (address := run.info.cluster) else []
         if not self._repeats():
             return shlex.join(["evalkit", "run", str(run.resolved_study), *ray])
         return shlex.join(["evalkit", "run", str(self.study_file), *as_flags(self.overrides), *ray])
@@ -89,10 +91,12 @@ def study_file(given: str | os.PathLike[str]) -> Path:
     return ready if not path.is_file() and Path(given).name == str(given) and ready.is_file() else path
 
 
-def make_request(study: StudyLike | None, overrides: Overrides = None) -> Request:
+def make_request(study: StudyLike | None, overrides: Overrides = None) -> StudyRequest:
     """Without a study, the overrides are the whole of it."""
     changes = parse_overrides(overrides)
     if study is None or isinstance(study, Study):
-        return Request(build_study(study.dump() if study else {}, changes), None, str(Path.cwd()), changes)
+        return StudyRequest(
+            build_study(study.dump() if study else {}, changes), None, str(Path.cwd()), changes
+        )
     file = study_file(study)
-    return Request(load_study(file, changes), str(file), str(file.parent), changes)
+    return StudyRequest(load_study(file, changes), str(file), str(file.parent), changes)

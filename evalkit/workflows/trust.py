@@ -52,8 +52,8 @@ def _links(run: Run) -> dict[str, str]:
 
 
 def _signature(run: Run) -> str:
-    manifest = run.manifest
-    covered = [str(run.path.resolve()), manifest.get("request"), manifest.get("study"), _links(run)]
+    info = run.info
+    covered = [str(run.path.resolve()), info.request.dump() or None, info.study, _links(run)]
     return hmac.new(_key(), json.dumps(covered, sort_keys=True).encode(), "sha256").hexdigest()
 
 
@@ -63,23 +63,23 @@ def seal(run: Run) -> None:
 
 
 def _is_sealed(run: Run) -> bool:
-    return "seal" in run.manifest and run.manifest["seal"] == _signature(run)
+    return (stored := run.info.seal) is not None and stored == _signature(run)
 
 
 def _builds_follow_the_study(run: Run) -> bool:
     """Stages write the builds after the seal is set, so those must not ask for code that the study does not."""
-    manifest = run.manifest
-    study = manifest.get("study", {})
+    info = run.info
+    study = info.study or {}
 
     def is_inside(path: str) -> bool:
         return Path(path).is_absolute() and Path(path).resolve().is_relative_to(run.path.resolve())
 
     holds_its_model = any(is_inside(variant.get("model", "")) for variant in study.get("variants", ()))
-    for origin in (manifest, *manifest.get("merged", {}).values()):
-        for entry in (origin.get("variants") or {}).values():
-            if entry.get("build", {}).get("trust_remote_code") and not study.get("trust_remote_code"):
+    for variants in (info.variants, *(origin.variants or {} for origin in (info.merged or {}).values())):
+        for entry in variants.values():
+            if entry.build and entry.build.trust_remote_code and not study.get("trust_remote_code"):
                 return False
-            paths = (entry.get(part, {}).get("path", "") for part in ("build", "tokenizer"))
+            paths = (part.path for part in (entry.build, entry.tokenizer) if part)
             if not holds_its_model and any(map(is_inside, paths)):
                 return False
     return True

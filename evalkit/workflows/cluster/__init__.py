@@ -14,7 +14,7 @@ from evalkit.workflows.cluster.transfers import pack
 from evalkit.workflows.console import Display
 from evalkit.workflows.merge import Part, check_parts, join
 from evalkit.workflows.run_setup import STAGES
-from evalkit.workflows.study_request import Request
+from evalkit.workflows.study_request import StudyRequest
 
 __all__ = ["check_address", "measure"]
 
@@ -22,7 +22,7 @@ _STEPS = {"quantize": stages.quantize, "quality": scoring.score, "speed": stages
 
 
 def measure(
-    address: str, run: Run, request: Request, checked: Checked, wanted: Collection[str], display: Display
+    address: str, run: Run, request: StudyRequest, checked: Checked, wanted: Collection[str], display: Display
 ) -> None:
     """Take the measuring stages among `wanted`, and leave `run` ready for the cost stage."""
     kinds = open_kinds(run, request, checked)

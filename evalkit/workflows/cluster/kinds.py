@@ -17,7 +17,7 @@ from evalkit.workflows.cluster import pool as pools
 from evalkit.workflows.cluster.pool import Node, Pool
 from evalkit.workflows.merge import priced
 from evalkit.workflows.run_setup import settle
-from evalkit.workflows.study_request import Request
+from evalkit.workflows.study_request import StudyRequest
 
 _GREETING_S = 30.0  # how long a kind that has a node waits for its others
 
@@ -89,7 +89,7 @@ def kind_studies(study: Study) -> list[tuple[Study, str | None]]:
     return studies or [(study, None)]
 
 
-def open_kinds(run: Run, request: Request, checked: Checked) -> list[Kind]:
+def open_kinds(run: Run, request: StudyRequest, checked: Checked) -> list[Kind]:
     kinds = [
         Kind(study, Run(run.work / "nodes" / digest(study.machine.name, length=12)), resource)
         for study, resource in kind_studies(checked.study)

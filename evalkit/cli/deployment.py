@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from evalkit.cli.studies import Trust, show_answer
+from evalkit.cli.options import Trust
 
 
 def merge(
@@ -18,6 +18,7 @@ def merge(
     trust: Trust = False,
 ) -> None:
     """Make one report from runs of a study on several machines."""
+    from evalkit.cli.printing import show_answer
     from evalkit.workflows import merge as merging
     from evalkit.workflows import pipeline
 

@@ -1,15 +1,23 @@
-"""A plan and a traffic summary, for a person at a terminal."""
+"""What the commands print: an answer, a comparison, a plan and a traffic summary."""
 
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
+import typer
 from rich.console import Console
 from rich.table import Table
 
 from evalkit.core.units import show_bytes, show_duration, show_number, show_usd
 
+if TYPE_CHECKING:
+    from evalkit.run import Run
+    from evalkit.workflows.compare import Comparison
+
 _BAR_WIDTH = 40
+_MOST_CANDIDATES = 10  # a price list can bring hundreds
+_TITLES = {"quality": "Quality", "speed": "Speed", "cost": "Cost", "materials": "Bill of materials"}
+_VERDICTS = ("regression", "not confirmed", "not compared", "better", "changed")
 
 
 def _console() -> Console:
@@ -40,6 +48,65 @@ def _range(row: dict[str, Any], name: str, show: Callable[[Any], str]) -> str:
     return " to ".join(
         dict.fromkeys(filter(None, (_known(row[f"{name}_{end}"], show) for end in ("low", "high"))))
     )
+
+
+def show_objections(objections: list[str]) -> bool:
+    for text in objections:
+        typer.echo(f"--strict: {text}", err=True)
+    return bool(objections)
+
+
+def _gates_not_passed(results: "Run") -> Iterator[str]:
+    """Every quality gate, since a run without costs has no other answer. Then what else a candidate failed."""
+    gates, cost = results.table("gates"), results.table("cost")
+    several = gates["machine"].nunique() > 1
+    for verdict, words in (("fail", "fails"), ("inconclusive", "is inconclusive on")):
+        for row in gates[gates["verdict"] == verdict].to_dict("records"):
+            who = f"{row['variant']} on {row['machine']}" if several else row["variant"]
+            yield f"{who} {words} the quality gate on {row['set']}: {row.get('reason') or row['metric']}"
+    failed = cost[(cost["verdict"] == "fail") & (cost["failed_gate"] != "quality")]
+    for row in failed.head(_MOST_CANDIDATES).to_dict("records"):
+        yield f"{row['candidate']} fails the {row['failed_gate']} gate: {row['reason']}"
+    if len(failed) > _MOST_CANDIDATES:
+        yield f"cost.csv has {len(failed) - _MOST_CANDIDATES:,} more that fail."
+
+
+def show_answer(results: "Run") -> None:
+    from evalkit.report import ranked_warnings
+
+    variants = results.table("variants")
+    for row in variants[variants["status"] != "ok"].itertuples():
+        typer.echo(
+            f"{row.variant} {'was ' if row.status == 'skipped' else ''}{row.status}: {row.error}", err=True
+        )
+    for line in _gates_not_passed(results):
+        typer.echo(line)
+    if decision := results.decision:
+        typer.echo(f"\n{decision['reason']}")
+        for warning in ranked_warnings(results):
+            typer.echo(f"Warning: {warning}")
+    typer.echo(f"Report: {results.report}" if results.report.exists() else f"Run folder: {results.path}")
+
+
+def show_comparison(comparison: "Comparison") -> None:
+    lines = [f"Compared with {comparison.old}", *comparison.notes]
+    for area, title in _TITLES.items():
+        own = [change for change in comparison.changes if change.area == area]
+        if not own and area != "materials":
+            continue
+        found = [
+            change.text if area == "materials" else f"{verdict}: {change.text}"
+            for verdict in _VERDICTS
+            for change in own
+            if change.verdict == verdict
+        ]
+        same = [change.text for change in own if change.verdict == "same"]
+        if len(same) > 1:
+            same = [
+                f"{len(same)} {'other ' if found else ''}figures moved too little to matter, or not at all."
+            ]
+        lines += [title, *(f"  {line}" for line in found + same or ["Nothing changed."])]
+    typer.echo("\n".join([*lines, comparison.headline]))
 
 
 def show_plan(plan: dict[str, Any]) -> None:
