@@ -180,12 +180,12 @@ def _is_output(notebook: Path) -> bool:
 def _discard_stale(run: Run, study: Study, data_hashes: list[str]) -> None:
     """Remove tables that were measured under other settings, or on other data."""
     dumped = study.dump()
-    lineup = [dumped.get("variants"), study.reference, study.machine.name, study.allow_conversion_faults]
+    variants = [dumped.get("variants"), study.reference, study.machine.name, study.allow_conversion_faults]
     prompts = [spec.dump() for spec in study.sets if spec.name == study.workload.prompts]
     current = {
-        "quantize": digest(lineup),
-        "quality": digest(lineup, dumped.get("sets"), data_hashes, study.seed),
-        "speed": digest(lineup, study.speed.dump(), *prompts),
+        "quantize": digest(variants),
+        "quality": digest(variants, dumped.get("sets"), data_hashes, study.seed),
+        "speed": digest(variants, study.speed.dump(), *prompts),
     }
     failures.remember(run)
     for stage, fingerprint in current.items():
