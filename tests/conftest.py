@@ -7,7 +7,7 @@ import pytest
 
 from evalkit.models import converter
 from evalkit.runtimes import worker
-from tests import tiny
+from tests import in_process, tiny
 
 # Tests run side by side, and a thread that spins while it waits would take the core from another test.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
@@ -16,6 +16,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SLOWEST = ("test_known_figures", "test_faults", "test_ray", "test_pipeline")
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--renew-records", action="store_true", help="Write tests/recorded/records anew.")
 
 
 def pytest_collection_modifyitems(items):
@@ -40,6 +44,18 @@ def empty_cache(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))  # for the key that seals runs
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def no_kernel(monkeypatch):
+    """The notebooks' cells run in this process."""
+    monkeypatch.setattr("evalkit.workflows.kernel.execute", in_process.execute)
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """A chart keeps its sentence, and is not drawn, which is most of a report's time."""
+    monkeypatch.setattr("evalkit.report.charts.drawing.svg_address", lambda *_: "data:,")
 
 
 @pytest.fixture(scope="session")
