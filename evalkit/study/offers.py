@@ -1,10 +1,22 @@
 """Ways to pay for serving: this machine, other machines, hosted APIs."""
 
 import datetime
+import pkgutil
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    TypeAdapter,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema
 
 from evalkit.core.units import MONTH_S, parse_usd_per_month
 from evalkit.study.fields import (
@@ -24,6 +36,17 @@ from evalkit.study.fields import (
     UsdPerMtok,
 )
 
+# The kinds of offer, by the key that selects each. The last that an offer gives wins, and with none the first.
+# A key that is no field of `Offer` holds the `terms` that its kind declares.
+PRICINGS = {
+    "price": "evalkit.stages.cost.pricing.machines:Rented",
+    "scale_to_zero": "evalkit.stages.cost.pricing.machines:Serverless",
+    "owned": "evalkit.stages.cost.pricing.machines:Purchased",
+    "input_price": "evalkit.stages.cost.pricing.per_token:PerToken",
+    "output_price": "evalkit.stages.cost.pricing.per_token:PerToken",
+}
+
+Terms = TypeVar("Terms", bound=Settings)
 GateName = Annotated[Literal["quality", "memory", "latency", "availability"], Folded]
 
 _MOST_USD_PER_KWH = 5
@@ -86,8 +109,15 @@ class Availability(Settings):
     recovery_s: Seconds | None = Field(None, alias="recovery", gt=0)
 
 
+def _declared_terms() -> dict[str, type[Settings]]:
+    fields = {field.alias or name for name, field in Offer.model_fields.items()}
+    return {key: pkgutil.resolve_name(kind).terms for key, kind in PRICINGS.items() if key not in fields}
+
+
 class Machine(Settings):
     """The machine that this run measures."""
+
+    model_config = ConfigDict(extra="allow")  # only the keys of PRICINGS get past `known_entries`
 
     name: Name = "local"
     catalog: str | None = None  # an id in a price list, which fills in the keys that are left out
@@ -109,6 +139,42 @@ class Machine(Settings):
     bandwidth_bytes_per_s: BytesPerS | None = Field(None, alias="memory_bandwidth", gt=0)
     tflops: Number | None = Field(None, gt=0)
     assume: list[GateName] = Field(default_factory=list)
+
+    @classmethod
+    def study_keys(cls) -> list[str]:
+        return [*(field.alias or name for name, field in cls.model_fields.items()), *_declared_terms()]
+
+    @classmethod
+    def known_entries(cls, given: dict[Any, Any]) -> dict[str, Any]:
+        declared = _declared_terms()
+        common = super().known_entries({key: value for key, value in given.items() if key not in declared})
+        return common | {key: given[key] for key in declared if given.get(key) is not None}
+
+    @classmethod
+    def _cure(cls, key: str, known: list[str]) -> str:
+        return super()._cure(key, cls.study_keys())
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        schema = handler(core)
+        own = handler.resolve_ref_schema(schema)
+        own["additionalProperties"] = False
+        for key, terms in _declared_terms().items():
+            own["properties"][key] = handler(terms.__pydantic_core_schema__)
+        return schema
+
+    @model_validator(mode="after")
+    def _read_terms(self, info: ValidationInfo) -> "Machine":
+        given = self.model_extra or {}
+        for key, terms in _declared_terms().items():
+            if key in given:  # read under its key, so that an error names the whole place
+                reader = TypeAdapter(dict[str, terms])  # type: ignore[valid-type]
+                given |= reader.validate_python({key: given[key]}, context=info.context)
+        return self
+
+    def terms(self, declared: type[Terms]) -> Terms:
+        """What it gives under the key of the kind of offer that declares these."""
+        return next(each for each in (self.model_extra or {}).values() if isinstance(each, declared))
 
     @model_validator(mode="after")
     def _one_way_to_pay(self) -> "Machine":
@@ -154,7 +220,7 @@ class Offer(Machine):
 
     @model_validator(mode="after")
     def _one_kind(self) -> "Offer":
-        if self.by_the_token and (key := self._first_given(_MACHINES_ONLY)):
+        if self._first_given(("input_price", "output_price")) and (key := self._first_given(_MACHINES_ONLY)):
             raise ValueError(f"'{key}' does not apply to an offer that is priced by the token. Remove it.")
         if self.capacity_rps and self.llama_bench:
             raise ValueError("give 'capacity' or 'llama_bench', not both.")

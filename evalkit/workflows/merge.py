@@ -12,13 +12,13 @@ import pandas as pd
 from evalkit.core.errors import InputError
 from evalkit.run import TABLES, Note, Run
 from evalkit.run.manifest import Listings, ModelEntry, Origin, SetEntry
+from evalkit.stages.cost.pricing.listings import has_price
 from evalkit.study import Machine, Study, build_study, stored_study
 from evalkit.workflows.as_run import forget_result
 from evalkit.workflows.run_setup import check_folder, holding, withdraw_answer
 from evalkit.workflows.trust import is_own, refuse_links, seal
 
 T = TypeVar("T")
-_PAYMENT = {"price", "catalog", "owned"}
 _PLACEMENT = {
     "model",
     "device",
@@ -161,9 +161,9 @@ def _identity(part: Part) -> dict[str, Any]:
 def priced(machine: dict[str, Any], study: Study) -> dict[str, Any]:
     """The machine, on the terms of the study's entry of its name if it has no price of its own."""
     listed = (entry for entry in (study.machine, *study.offers) if entry.name == machine["name"])
-    if (entry := next(listed, None)) is None or _PAYMENT & machine.keys():
+    if (entry := next(listed, None)) is None or has_price(machine):
         return machine
-    keys = {field.alias or name for name, field in Machine.model_fields.items()} - {"assume"}
+    keys = set(Machine.study_keys()) - {"assume"}
     return {key: value for key, value in entry.dump().items() if key in keys} | machine
 
 
@@ -276,5 +276,5 @@ def unpriced(run: Run) -> dict[str, str]:
     """The measured machines that have no price, each with the key that sets it."""
     study = stored_study(run)
     keys = {study.machine.name: "machine"} | {offer.name: f"offers.{offer.name}" for offer in study.offers}
-    bare = (each.name for each in (study.machine, *study.offers) if not _PAYMENT & each.dump().keys())
+    bare = (each.name for each in (study.machine, *study.offers) if not has_price(each.dump()))
     return {name: f"{keys[name]}.price" for name in bare if name in run.info.hardware}

@@ -1,5 +1,9 @@
 import math
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -144,3 +148,25 @@ def test_without_a_load_test_lone_requests_are_compared_and_marked_as_fitted(run
     compared = predicted_against_measured([fitted(run)])
     assert set(compared["scenario"]) == {"single"} and not compared["held_out"].any()
     assert compared["error"].abs().max() < 0.03
+
+
+ONE_REQUEST = """
+import numpy as np
+from evalkit.stages.cost.capacity import engines, fitting, simulation
+stream = engines.RequestStream(np.zeros(1), np.array([10]), np.array([5]), np.ones(1, bool))
+done_s = fitting.one_stream(engines.ContextLimit(), token_s=1.0, prompt_token_s=1.0).replay(stream)[1]
+print(int(done_s[0]), "cached" if simulation.replay_steps.stats.cache_hits else "compiled")
+"""
+
+
+def test_the_simulation_is_compiled_again_only_when_the_scheduler_is_edited(tmp_path):
+    package = Path(scheduler.__file__).parents[1]
+    shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+
+    def simulated():
+        return subprocess.check_output([sys.executable, "-c", ONE_REQUEST], cwd=tmp_path, text=True).split()
+
+    assert [simulated(), simulated()] == [["14", "compiled"], ["14", "cached"]]
+    file = tmp_path / "evalkit/core/scheduler.py"
+    file.write_text(file.read_text().replace("max(output_tokens, 1)", "max(output_tokens, 100)"))
+    assert simulated() == ["109", "compiled"]

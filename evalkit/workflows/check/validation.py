@@ -19,6 +19,7 @@ from evalkit.models.defaults import Lineup, main_metric, resolve
 from evalkit.models.importance import read_importance
 from evalkit.runtimes.endpoint.keys import read_key
 from evalkit.runtimes.identity import EXTRA_FOR
+from evalkit.stages.cost.pricing import pricing_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.stages.quality.gates import size_warning
 from evalkit.stages.quality.metrics import check_metrics
@@ -90,14 +91,14 @@ def token_prices(study: Study) -> dict[str, tuple[float, float]]:
     """By endpoint variant: dollars a million tokens, in and out. The highest, where several offers price one."""
     prices: dict[str, tuple[float, float]] = {}
     for offer in resolve_offers(study).others:
-        if offer.by_the_token and offer.variant:
+        if offer.variant and (given := pricing_of(offer).usd_per_mtok):
             answers = study.variants and study.variant(offer.variant).task == "generate"
-            if answers and None in (offer.input_usd_per_mtok, offer.output_usd_per_mtok):
+            if answers and None in given:
                 raise InputError(
                     f"offers.{offer.name}: give both 'input_price' and 'output_price', even if one is 0. "
                     f"They bound what measuring '{offer.variant}' may spend."
                 )
-            own = (offer.input_usd_per_mtok or 0.0, offer.output_usd_per_mtok or 0.0)
+            own = (given[0] or 0.0, given[1] or 0.0)
             known = prices.get(offer.variant, own)
             prices[offer.variant] = max(own[0], known[0]), max(own[1], known[1])
     return prices

@@ -13,6 +13,7 @@ from evalkit.stages.cost.capacity.engines import ContextLimit, Floats, Ints
 from evalkit.stages.cost.capacity.sizing import ColdStarts, Fleet
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.study import Offer
+from evalkit.study.fields import Settings
 
 
 class BilledTokens(NamedTuple):
@@ -26,8 +27,8 @@ class BilledTokens(NamedTuple):
 class Pricing(ABC):
     """An offer, with what its bill needs to know of the variant on it."""
 
-    label: ClassVar[str]  # names the kind to a reader
-    selected_by: ClassVar[tuple[str, ...]]  # any of these keys makes an offer of this kind
+    label: ClassVar[str]  # names the kind to a reader; a hosted API "is paid" so
+    terms: ClassVar[type[Settings]]  # what its key in PRICINGS holds, unless that is a field of `Offer`
     keys: ClassVar[tuple[str, ...]]  # all that its bill reads
     price_keys: ClassVar[tuple[str, ...]]  # those that replace the price of a price list
     hosted: ClassVar[bool] = False  # others run it: it has no replicas or memory, and its latency is as timed

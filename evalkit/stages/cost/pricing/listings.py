@@ -109,7 +109,9 @@ def resolve_offers(study: Study, run: Run | None = None) -> Offers:
             _filled(given, listings[entry.catalog], where) if entry.catalog else Offer.model_validate(given)
         )
         if pricing_of(offer).hosted and entry is study.machine:
-            raise InputError(f"machine: '{entry.catalog}' is a hosted API. List it under 'offers'.")
+            raise InputError(
+                f"machine: '{entry.catalog or entry.name}' is a hosted API. List it under 'offers'."
+            )
         _check(offer, {} if entry.name in info.hardware else given, study, where)
         if file_name := offer.llama_bench:
             key = f"{offer.variant}:{file_name}"
@@ -126,6 +128,11 @@ def resolve_offers(study: Study, run: Run | None = None) -> Offers:
     notes = list(dict.fromkeys(notes))
     taken = Listings(prices=prices, llama_bench=bench_files, notes=notes)
     return Offers(offers[0], offers[1:], benches, notes, taken)
+
+
+def has_price(given: dict[str, Any]) -> bool:
+    """Whether an offer, as a study writes it, states a price or takes one from a list."""
+    return "catalog" in given or not price_keys().isdisjoint(given)
 
 
 def price_note(offer: Offer) -> Finding | None:

@@ -24,9 +24,8 @@ class Rented(Pricing):
     """Paid all month, but for a bulk job only while it runs."""
 
     label = "rental"
-    selected_by: ClassVar[tuple[str, ...]] = ()  # any offer that no other kind takes
     keys: ClassVar[tuple[str, ...]] = ("price", "billing_step", "spot", "share")
-    price_keys = ("price",)
+    price_keys: ClassVar[tuple[str, ...]] = ("price",)
 
     @property
     def basis(self) -> str | None:
@@ -82,7 +81,6 @@ class Serverless(Rented):
     """It scales to zero: nothing is billed while it sleeps, and the requests that wake it wait."""
 
     label = "rental, scaled to zero"
-    selected_by = ("scale_to_zero",)
     keys = ("price", "billing_step", "spot", "scale_to_zero")
 
     @property
@@ -111,9 +109,7 @@ class Serverless(Rented):
         span_s = np.ptp(traffic.fleet_arrivals_s if traffic.time_s is None else traffic.time_s)
         first = min(np.ceil(up_s / step_s * (1 - 1e-9)).sum() * step_s / span_s, 1)
         allowed_rps, at_peak = traffic.peak_rps / fleet.demand, whole(fleet.demand)
-        if (
-            traffic.time_s is None
-        ):  # a peak's length is not known, so only the high end pays for it throughout
+        if traffic.time_s is None:  # a peak's length is unknown, so only the high end pays for it throughout
             usual = whole(traffic.rate_rps * traffic.scale / allowed_rps)
             return first * usual * traffic.active_share, first * at_peak * traffic.active_share
 
@@ -122,9 +118,7 @@ class Serverless(Rented):
             memo["counts", window_s] = np.bincount((traffic.time_s // window_s).astype(int))
         needed = np.ceil(memo["counts", window_s] * traffic.scale / window_s / allowed_rps)
         up = first + float(np.clip(needed - 1, 0, at_peak - 1).mean())
-        around_the_clock = (
-            span_s >= _DAY_S and first > 0.9
-        )  # so the month has no idle time that the log lacks
+        around_the_clock = span_s >= _DAY_S and first > 0.9  # so the month is no more idle than the log
         up = min(up * (1 if around_the_clock else traffic.active_share), at_peak)
         return up, up
 
@@ -154,11 +148,9 @@ class Serverless(Rented):
 
     def caveats(self, fleet: Fleet | None, traffic: Traffic) -> list[Finding]:
         found, cold = super().caveats(fleet, traffic), self.cold_starts(fleet, traffic)
-        return (
-            [*found, say.waits_for_cold_start(cold.share, self.cold_start_s)]
-            if cold and cold.share
-            else found
-        )
+        if cold and cold.share:
+            found.append(say.waits_for_cold_start(cold.share, self.cold_start_s))
+        return found
 
 
 def _wakings(traffic: Traffic, awake_s: float, cold_start_s: float) -> Wakings:
@@ -182,8 +174,8 @@ class Purchased(Pricing):
     """An owned machine: its purchases over five years, spread evenly, and what running it costs."""
 
     label = "purchase"
-    selected_by = price_keys = ("owned",)
     keys = ("owned", "share")
+    price_keys = ("owned",)
 
     @property
     def _owned(self) -> Owned:

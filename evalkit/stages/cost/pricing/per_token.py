@@ -12,7 +12,7 @@ from evalkit.stages.cost.wording import capacity as say
 
 class PerToken(Pricing):
     label = "by the token"
-    selected_by = keys = price_keys = ("input_price", "output_price")
+    keys = price_keys = ("input_price", "output_price")
     hosted = True
 
     @property
