@@ -265,11 +265,11 @@ def resolve_demand(
 
 def stored_demand(study: Study, run: Run, generates: bool, counted: pd.DataFrame | None = None) -> Demand:
     """From the run folder alone. `counted` stands in for its counts of the prompts."""
-    log, manifest = None, run.manifest
+    log, info = None, run.info
     if study.workload.log:
         if (requests := run.records("traffic")).empty:
             raise InputError(f"{run.path} does not hold the log {study.workload.log}. Run the study again.")
-        start = manifest.get("traffic", {}).get("start")
+        start = info.traffic.start
         # An earlier release stored a log with its stray times.
         log = RequestLog(
             *without_strays(requests, datetime.fromisoformat(start) if start else None), sha256=""
@@ -278,7 +278,7 @@ def stored_demand(study: Study, run: Run, generates: bool, counted: pd.DataFrame
     answers = _generated(study, run, len(counted)) if generates and study.workload.prompts else {}
     demand = resolve_demand(study, generates=generates, log=log, counted=counted, answers=answers)
     arrivals = demand.arrivals
-    if any(text.startswith("workload.rate:") for text in manifest.get("defaults", ())):
+    if any(text.startswith("workload.rate:") for text in info.defaults):
         arrivals = arrivals._replace(source="the default")
     return replace(demand, arrivals=arrivals, remarks=tuple(log.notes if log else ()))
 
