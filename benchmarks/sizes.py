@@ -24,9 +24,10 @@ import pandas as pd
 
 from evalkit.core.errors import InputError
 from evalkit.core.units import show_bytes, show_duration
-from evalkit.inputs.logs import read_log, summarize
+from evalkit.inputs.logs import read_log
 from evalkit.inputs.prices import read_price_list
 from evalkit.inputs.sets import load_set
+from evalkit.inputs.traffic import summarize
 from evalkit.study import SetSpec, load_study
 
 

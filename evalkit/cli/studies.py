@@ -92,7 +92,8 @@ def traffic(
     """Summarize a request log."""
     from evalkit.cli.printing import show_traffic
     from evalkit.core.errors import InputError, suggest
-    from evalkit.inputs.logs import READ_OPTIONS, read_workload_log, summarize
+    from evalkit.inputs.logs import READ_OPTIONS, read_workload_log
+    from evalkit.inputs.traffic import summarize
     from evalkit.study import build_study, parse_overrides
 
     options = parse_overrides(settings)

@@ -17,14 +17,10 @@ from evalkit.core.files import file_sha256
 from evalkit.core.text_files import check_shape, decode, read_bytes
 from evalkit.inputs.cells import as_texts
 from evalkit.inputs.grids import split_lines
-from evalkit.inputs.period import show_span
-from evalkit.inputs.strays import breaks, moment, without_strays
 from evalkit.inputs.table import Table, is_packed_table, parse_table
 from evalkit.inputs.times import parse_times, unit_in_name
-from evalkit.inputs.traffic import PEAK_WINDOW_S, TrafficSummary, summarize
+from evalkit.inputs.traffic import PEAK_WINDOW_S, breaks, show_moment, show_span, without_strays
 from evalkit.study.workload import MAX_RATE_RPS, MAX_TOKENS, Workload
-
-__all__ = ["RequestLog", "TrafficSummary", "read_log", "read_workload_log", "summarize"]
 
 READ_OPTIONS = ("columns", "date_order", "time_unit")  # keys of a workload
 MAX_YEARS = 100
@@ -194,7 +190,7 @@ def _check_times(file: Path, time_s: np.ndarray, start: datetime | None) -> None
         row = firsts[np.argmax(time_s[firsts] - time_s[firsts - 1])]
         raise InputError(
             f"{file}: has no request for {show_span(time_s[row] - time_s[row - 1])}, from "
-            f"{moment(start, time_s[row - 1])} to {moment(start, time_s[row])}, with {row:,} before and "
+            f"{show_moment(start, time_s[row - 1])} to {show_moment(start, time_s[row])}, with {row:,} before and "
             f"{len(time_s) - row:,} after. That may be idle time, time that was not logged or wrong dates. "
             "Correct the dates, or keep one unbroken stretch. If it was idle, give 'rate' or 'bulk' instead."
         )

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from evalkit.core.errors import InputError
-from evalkit.inputs.logs import read_log, read_workload_log, summarize
+from evalkit.inputs.logs import read_log, read_workload_log
+from evalkit.inputs.traffic import summarize
 from evalkit.study.workload import Workload
 
 START = datetime(2024, 3, 12, 23, 59, 30, tzinfo=UTC)

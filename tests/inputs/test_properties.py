@@ -14,8 +14,9 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from evalkit.core.errors import InputError
-from evalkit.inputs.logs import read_log, summarize
+from evalkit.inputs.logs import read_log
 from evalkit.inputs.table import parse_table
+from evalkit.inputs.traffic import summarize
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck)
