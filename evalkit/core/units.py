@@ -24,10 +24,32 @@ _MULTIPLES = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12} | {
     f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)
 }
-_AMOUNT = re.compile(r"((?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(e[+-]?\d+)?\s*([a-z%]*)")
-# 1.204 and 1,204 are each a thousand somewhere, and a little over one elsewhere. They are read as in English,
-# except where the other reading is as likely: a comma in what is quoted to three decimals, a point in the rest.
-_COMMA, _POINT, _PADDED_POINT = r",\d{3}", r"\.\d{3}", r"\.\d\d0"
+NUMBER_WITH = {  # by its decimal mark; the other mark may part thousands
+    ".": r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)",
+    ",": r"(?:(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?|,\d+)",
+}
+_AMOUNT = re.compile(rf"({NUMBER_WITH['.']})(e[+-]?\d+)?\s*([a-z%]*)")
+# An ambiguous quantity is read as in English, except where the other reading is as likely: a comma in what is
+# quoted to three decimals, and a point in the rest, or one padded with a zero.
+_COMMA, _POINT, _PADDED_POINT = ",", r"\.", r"\.\d\d0"
+
+
+def decimal_marks(number: str) -> set[str]:
+    """Those with which this is a number."""
+    return {mark for mark, form in NUMBER_WITH.items() if re.fullmatch(form, number)}
+
+
+def is_ambiguous(number: str) -> bool:
+    """1.200 and 1,200 are each over a thousand somewhere, and a little over one elsewhere."""
+    return len(decimal_marks(number)) == 2 and not number.isdigit()
+
+
+def beyond_doubt(number: str) -> str:
+    """A number whose mark is for decimals, so written that none takes it for thousands: 1.2 or 1.1250."""
+    if not is_ambiguous(number):
+        return number
+    number = number.replace(",", ".")
+    return number.rstrip("0").rstrip(".") if number.endswith("0") else f"{number}0"
 
 
 def _amount(text: str) -> tuple[float, str]:
@@ -64,12 +86,12 @@ def _unreadable(value: object, what: str, examples: str) -> ValueError:
 
 def _refuse_ambiguous(value: object, doubtful: str) -> None:
     """A plain float was never written with a mark, and `1.250k` has no other reading."""
-    found = re.match(rf"(?i)[^\d.,]*([1-9]\d{{0,2}}{doubtful})(?![\d.,]|e[+-]?\d|\s*[kmb]\b)", str(value))
-    if found and type(value) is not float:
-        whole, mark, rest = re.split("([.,])", found[1])
-        decimals = f"{whole}.{rest.rstrip('0')}".rstrip(".") if rest[-1] == "0" else f"{whole}.{rest}0"
+    found = re.match(r"(?i)[^\d.,]*(\d+([.,])\d+)(?![\d.,]|e[+-]?\d|\s*[kmb]\b)", str(value))
+    if found and type(value) is not float and is_ambiguous(found[1]) and re.search(doubtful, found[1]):
+        number, mark = found.groups()
         raise ValueError(
-            f"in '{value}', '{mark}' may mark decimals or thousands. Write it like {decimals} or {whole}{rest}."
+            f"in '{value}', '{mark}' may mark decimals or thousands. "
+            f"Write it like {beyond_doubt(number)} or {number.replace(mark, '')}."
         )
 
 

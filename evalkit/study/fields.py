@@ -1,8 +1,12 @@
-"""What all settings share: refusal of unknown keys, and fields that carry a unit or a path."""
+"""What all settings share: refusal of unknown keys, and field types that carry a unit or a path.
+
+A type says how it is read, how the JSON Schema describes it, and how it is stored.
+"""
 
 import os
 import re
 import unicodedata
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,11 +15,15 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    GetPydanticSchema,
     PlainSerializer,
     StringConstraints,
     ValidationInfo,
+    WithJsonSchema,
     model_validator,
 )
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core.core_schema import no_info_before_validator_function
 
 from evalkit.core import units
 from evalkit.core.errors import suggest
@@ -72,34 +80,80 @@ def beside_study(path: str, info: ValidationInfo) -> str:
     return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111 (Path raises on ~$log.xlsx)
 
 
-def _written(unit: str) -> PlainSerializer:
-    """1.125 is stored as 1.1250, which no reader takes for a thousand."""
-    return PlainSerializer(lambda value: re.sub(r"^[1-9]\d{0,2}\.\d{3}$", r"\g<0>0", repr(value)) + unit, str)
+def _stored_in(unit: str) -> PlainSerializer:
+    return PlainSerializer(lambda value: units.beyond_doubt(repr(value)) + unit, str)
+
+
+def _typed_like(*examples: str, plain: JsonSchemaValue | None = None) -> WithJsonSchema:
+    """The schema of text with a unit. `plain` is the numbers that may go without one."""
+    forms = [{"type": "string", "pattern": r"\d"}, plain or {"const": 0}]
+    return WithJsonSchema({"anyOf": forms, "examples": list(examples)})
+
+
+def any_spelling(words: Collection[str]) -> JsonSchemaValue:
+    """The schema of words that are offered as they are, and accepted in either case and with - for _."""
+    spellings = (
+        "".join("[-_]" if letter == "_" else f"[{letter}{letter.upper()}]" for letter in word)
+        for word in words
+    )
+    return {"anyOf": [{"enum": list(words)}, {"type": "string", "pattern": f"^({'|'.join(spellings)})$"}]}
 
 
 def _folded(word: object) -> object:
     return word.strip().lower().replace("-", "_") if isinstance(word, str) else word
 
 
-Folded = BeforeValidator(_folded)
+def _readable_price(written: object) -> str:
+    units.parse_usd_per_month(written)
+    return str(written)
+
+
+def _both_ends(given: object) -> object:
+    return given if isinstance(given, list | tuple) else (given, given)
+
+
+_AMOUNT = {"type": "number", "minimum": 0}
+_A_PRICE = _typed_like("20/month", "0.526/hour")
+_LOW_FIRST = AfterValidator(lambda ends: tuple(sorted(ends)))
+
+Folded = GetPydanticSchema(  # for a Literal
+    lambda words, handler: no_info_before_validator_function(_folded, handler(words)),
+    lambda schema, handler: any_spelling(handler(schema)["enum"]),
+)
 Name = Annotated[
     str,
     StringConstraints(strip_whitespace=True, min_length=1, max_length=100),
     AfterValidator(lambda name: unicodedata.normalize("NFC", name)),  # é is one character or two
 ]
 Location = Annotated[str, StringConstraints(min_length=1), AfterValidator(beside_study)]
-Seconds = Annotated[float, BeforeValidator(units.parse_duration_s), _written("s")]
-Rate = Annotated[float, BeforeValidator(units.parse_rate_rps), _written("/s")]
-UsdPerMonth = Annotated[float, BeforeValidator(units.parse_usd_per_month), _written("/month")]
-UsdPerMtok = Annotated[float, BeforeValidator(units.parse_usd_per_mtok), _written("/Mtok")]
-Usd = Annotated[float, BeforeValidator(units.parse_usd)]
-Bytes = Annotated[int, BeforeValidator(units.parse_bytes), _written("B")]
-BytesPerS = Annotated[int, BeforeValidator(units.parse_bytes_per_s), _written("B")]
-Number = Annotated[float, BeforeValidator(units.parse_number)]
-Count = Annotated[int, BeforeValidator(units.parse_count)]
-Fraction = Annotated[float, BeforeValidator(units.parse_fraction)]
+Seconds = Annotated[
+    float, BeforeValidator(units.parse_duration_s), _typed_like("500ms", "2s", "8h"), _stored_in("s")
+]
+Rate = Annotated[
+    float, BeforeValidator(units.parse_rate_rps), _typed_like("2/s", "30/min", "10k/day"), _stored_in("/s")
+]
+Price = Annotated[
+    str, BeforeValidator(_readable_price), _A_PRICE
+]  # as written: its unit says how it is billed
+UsdPerMonth = Annotated[float, BeforeValidator(units.parse_usd_per_month), _A_PRICE, _stored_in("/month")]
+UsdPerMtok = Annotated[
+    float, BeforeValidator(units.parse_usd_per_mtok), _typed_like("0.15/Mtok"), _stored_in("/Mtok")
+]
+Usd = Annotated[float, BeforeValidator(units.parse_usd), _typed_like("$12k", plain=_AMOUNT)]
+Bytes = Annotated[int, BeforeValidator(units.parse_bytes), _typed_like("512MB", "8GB"), _stored_in("B")]
+BytesPerS = Annotated[int, BeforeValidator(units.parse_bytes_per_s), _typed_like("936GB/s"), _stored_in("B")]
+Number = Annotated[float, BeforeValidator(units.parse_number), _typed_like("1.2k", plain=_AMOUNT)]
+Count = Annotated[
+    int, BeforeValidator(units.parse_count), _typed_like("20k", plain=_AMOUNT | {"type": "integer"})
+]
+Fraction = Annotated[float, BeforeValidator(units.parse_fraction), _typed_like("70%", plain=_AMOUNT)]
 Increase = Annotated[
     float,
     BeforeValidator(units.parse_increase),
+    _typed_like("20%", plain=_AMOUNT | {"exclusiveMaximum": 1}),
     PlainSerializer(lambda part: part if part < 1 else f"{part * 100:.15g}%", float | str),
+]
+UsdRange = Annotated[tuple[Usd, Usd], BeforeValidator(_both_ends, tuple[Usd, Usd] | Usd), _LOW_FIRST]
+IncreaseRange = Annotated[
+    tuple[Increase, Increase], BeforeValidator(_both_ends, tuple[Increase, Increase] | Increase), _LOW_FIRST
 ]

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 
 from evalkit.core.errors import InputError
 from evalkit.core.text_files import decode, unpack
+from evalkit.core.units import is_ambiguous
 from evalkit.run import Run
 from evalkit.study.fields import NO_BREAK_CURE
 from evalkit.study.settings import Study
@@ -59,7 +59,7 @@ class _Loader(yaml.SafeLoader):
 
     def float_as_written(self, node: Any) -> float:
         number = self.construct_yaml_float(node)
-        return _ThreeDecimals(number) if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", node.value) else number
+        return _ThreeDecimals(number) if is_ambiguous(node.value) else number
 
 
 _Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.bool_or_text)
@@ -207,6 +207,6 @@ def load_study(path: str | os.PathLike[str], overrides: Overrides = None) -> Stu
 
 def stored_study(run: Run, overrides: Overrides = None) -> Study:
     """The study of a run, with its defaults filled in. It needs none of the study's files."""
-    if "study" not in run.manifest:
+    if (content := run.info.study) is None:
         raise InputError(f"{run.path} is not a run folder. Give the folder that holds manifest.json.")
-    return build_study(run.manifest["study"], overrides, where=str(run.path))
+    return build_study(content, overrides, where=str(run.path))

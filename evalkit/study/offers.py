@@ -6,7 +6,6 @@ import re
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -28,12 +27,14 @@ from evalkit.study.fields import (
     Location,
     Name,
     Number,
+    Price,
     Rate,
     Seconds,
     Settings,
     Usd,
     UsdPerMonth,
     UsdPerMtok,
+    UsdRange,
 )
 
 # The kinds of offer, by the key that selects each. The last that an offer gives wins, and with none the first.
@@ -54,28 +55,10 @@ _RENTED_ONLY = ("price", "spot", "scale_to_zero", "billing_step")
 _MACHINES_ONLY = (*_RENTED_ONLY, "owned", "share", "capacity", "llama_bench", "vcpus", "gpu")
 
 
-def _readable_price(written: object) -> str:
-    parse_usd_per_month(written)
-    return str(written)
-
-
 def _year_first(written: object) -> object:
     if not re.match(r"\d{4}-\d\d-\d\d", str(written)):
         raise ValueError(f"cannot read {written!r} as a date. Write it like 2025-03-14.")
     return str(written)[:10]
-
-
-def _both_ends(given: object) -> object:
-    return given if isinstance(given, list | tuple) else (given, given)
-
-
-def _low_first(ends: tuple[float, float]) -> tuple[float, float]:
-    return min(ends), max(ends)
-
-
-Price = Annotated[str, BeforeValidator(_readable_price)]  # kept as written: its unit says how it is billed
-UsdRange = Annotated[tuple[Usd, Usd], BeforeValidator(_both_ends), AfterValidator(_low_first)]
-IncreaseRange = Annotated[tuple[Increase, Increase], BeforeValidator(_both_ends), AfterValidator(_low_first)]
 
 
 class Owned(Settings):

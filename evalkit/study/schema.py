@@ -1,44 +1,19 @@
 """The study file's JSON Schema, for editors.
 
-pydantic describes values as they are once read, where `2/s` is 2.0. This describes what people write.
-It leaves the rules between keys to `evalkit check`.
+pydantic describes values as they are once read, where `2/s` is 2.0. This describes what people write: the field
+types in fields.py each say that for themselves. It leaves the rules between keys to `evalkit check`.
 """
 
 from typing import Any
 
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
 
-from evalkit.core import units
 from evalkit.study import Study
+from evalkit.study.fields import any_spelling
 from evalkit.study.sets import METRICS
 from evalkit.study.variants import ALIASES, GGUF_BITS, TORCH_BITS
 
-Schema = dict[str, Any]
-
-
-def _quantity(*examples: str, plain: Schema | None = None) -> Schema:
-    """Text with a unit. `plain` is the numbers that may go without one."""
-    return {
-        "anyOf": [{"type": "string", "pattern": r"\d"}, plain or {"const": 0}],
-        "examples": list(examples),
-    }
-
-
-_ANY_AMOUNT = {"type": "number", "minimum": 0}
-_WRITTEN: dict[str, Schema] = {  # by the name of the function that reads it
-    units.parse_duration_s.__name__: _quantity("500ms", "2s", "8h"),
-    units.parse_rate_rps.__name__: _quantity("2/s", "30/min", "10k/day"),
-    units.parse_usd_per_month.__name__: _quantity("20/month", "0.526/hour"),
-    "_readable_price": _quantity("20/month", "0.526/hour"),
-    units.parse_usd_per_mtok.__name__: _quantity("0.15/Mtok"),
-    units.parse_bytes.__name__: _quantity("512MB", "8GB"),
-    units.parse_bytes_per_s.__name__: _quantity("936GB/s"),
-    units.parse_number.__name__: _quantity("1.2k", plain=_ANY_AMOUNT),
-    units.parse_increase.__name__: _quantity("20%", plain=_ANY_AMOUNT | {"exclusiveMaximum": 1}),
-    units.parse_usd.__name__: _quantity("$12k", plain=_ANY_AMOUNT),
-    units.parse_count.__name__: _quantity("20k", plain={"type": "integer", "minimum": 0}),
-    units.parse_fraction.__name__: _quantity("70%", plain=_ANY_AMOUNT),
-}
 _DESCRIPTIONS = {
     "name": "Names the study's folder under outputs/. By default, the file's name.",
     "model": "A Hub id, a local folder, a .gguf file, or repo/file.gguf.",
@@ -69,36 +44,18 @@ _DESCRIPTIONS = {
 }
 
 
-def _words(words: list[str]) -> Schema:
-    """Offered as they are, and accepted in either case and with - for _."""
-    spellings = (
-        "".join("[-_]" if letter == "_" else f"[{letter}{letter.upper()}]" for letter in word)
-        for word in words
-    )
-    return {"anyOf": [{"enum": words}, {"type": "string", "pattern": f"^({'|'.join(spellings)})$"}]}
-
-
 class _AsWritten(GenerateJsonSchema):
-    def generate_inner(self, schema: Any) -> Schema:
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
         """pydantic leaves a quantity's bounds under its own names. They are in its unit once read."""
         written = super().generate_inner(schema)
         for bound in ("gt", "ge", "lt", "le"):
             written.pop(bound, None)
         return written
 
-    def function_before_schema(self, schema: Any) -> Schema:
-        reader = schema["function"]["function"].__name__
-        if reader in _WRITTEN:
-            return dict(_WRITTEN[reader])
-        inner = super().function_before_schema(schema)
-        if reader == "_folded":
-            return _words(inner["enum"])
-        return {"anyOf": [inner, inner["prefixItems"][0]]} if reader == "_both_ends" else inner
-
-    def str_schema(self, schema: Any) -> Schema:
+    def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
         return super().str_schema(schema) | {"type": ["string", "number"]}
 
-    def default_schema(self, schema: Any) -> Schema:
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
         """Any such key may be left empty. Its default is left out, since that is not in written form."""
         inner = schema["schema"]
         written = self.generate_inner(inner["schema"] if inner["type"] == "nullable" else inner)
@@ -108,10 +65,10 @@ class _AsWritten(GenerateJsonSchema):
         return False
 
 
-def study_schema() -> Schema:
+def study_schema() -> JsonSchemaValue:
     schema = Study.model_json_schema(schema_generator=_AsWritten)
     parts, keys, text = schema["$defs"], schema["properties"], {"type": "string"}
-    precision = _words(list(TORCH_BITS | GGUF_BITS | dict.fromkeys(ALIASES)))
+    precision = any_spelling(TORCH_BITS | GGUF_BITS | dict.fromkeys(ALIASES))
     parts["Variant"]["properties"]["precision"]["anyOf"][0] = precision
     parts["Variant"]["properties"]["launch"]["anyOf"].append(text)
     parts["Gate"]["properties"]["metric"]["examples"] = sorted(

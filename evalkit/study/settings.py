@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationInfo, model_validator
 
 from evalkit.core.errors import suggest
-from evalkit.study.fields import Folded, Fraction, Location, Name, Settings
+from evalkit.study.fields import Folded, Fraction, IncreaseRange, Location, Name, Settings
 from evalkit.study.nodes import NodeKind
-from evalkit.study.offers import Availability, IncreaseRange, Machine, Offer
+from evalkit.study.offers import Availability, Machine, Offer
 from evalkit.study.sets import DEFAULT_SET, METRICS, Gate, SetSpec
 from evalkit.study.variants import Device, ModelLocation, Variant
 from evalkit.study.workload import Slo, Speed, Workload
