@@ -16,7 +16,7 @@ from evalkit.core.errors import InputError, suggest
 from evalkit.core.files import file_sha256
 from evalkit.core.text_files import check_shape, decode, read_bytes
 from evalkit.inputs.cells import as_texts
-from evalkit.inputs.grids import split_lines
+from evalkit.inputs.spreadsheets import split_lines
 from evalkit.inputs.table import Table, is_packed_table, parse_table
 from evalkit.inputs.times import parse_times, unit_in_name
 from evalkit.inputs.traffic import PEAK_WINDOW_S, breaks, show_moment, show_span, without_strays

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.text_files import check_shape, check_unpacked, decode, read_bytes
 from evalkit.inputs.cells import as_text, fold, key, marks_shown, parse_numbers, with_decimal_point
-from evalkit.inputs.grids import HEAD_ROWS, ROW_TYPE, Grid, find_header, read_workbook, split_text
-from evalkit.inputs.records import is_json, read_flat_lines, read_records
+from evalkit.inputs.json_rows import is_json, read_flat_lines, read_records
+from evalkit.inputs.spreadsheets import HEAD_ROWS, ROW_TYPE, Grid, find_header, read_workbook, split_text
 
 MAX_COLUMNS = 2_000
 _BATCH_ROWS = 20_000

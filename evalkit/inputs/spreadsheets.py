@@ -34,7 +34,7 @@ class Grid(NamedTuple):
     delimiter: str = ""
 
 
-class Header(NamedTuple):
+class HeaderRow(NamedTuple):
     row: int  # where the table starts
     named: bool  # else that row is data already
     known: int  # how many of its names the caller expected
@@ -61,7 +61,7 @@ def _heads_numbers(row: list[str], below: list[list[str]]) -> bool:
     )
 
 
-def find_header(head: list[list[str]], expected: set[str]) -> Header:
+def find_header(head: list[list[str]], expected: set[str]) -> HeaderRow:
     """The row with most expected names; failing that the first full row, unless it reads like data."""
     widths = Counter(filter(None, map(_filled, head)))
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
@@ -69,11 +69,11 @@ def find_header(head: list[list[str]], expected: set[str]) -> Header:
     for at in sorted(range(len(head)), key=lambda at: -known[at]):
         alone = known[at] == 1 and _filled(head[at]) >= min(usual, 2)
         if known[at] > 1 or (alone and not _is_data(head[at], head[at + 1 :])):
-            return Header(at, True, known[at])
+            return HeaderRow(at, True, known[at])
     at = next((at for at, row in enumerate(head) if _filled(row) > usual / 2), 0)
     row, below = head[at], [other for other in head[at + 1 :] if _filled(other)]
     sentence = any(len(cell.split()) > 4 or cell.strip().endswith((".", "?", "!")) for cell in row)
-    return Header(at, not _is_data(row, below) and (_heads_numbers(row, below) or not sentence), 0)
+    return HeaderRow(at, not _is_data(row, below) and (_heads_numbers(row, below) or not sentence), 0)
 
 
 def _reader(data: bytes, delimiter: str, strict: bool) -> "csv._reader":  # type: ignore[name-defined]
