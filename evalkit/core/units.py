@@ -3,6 +3,8 @@
 import math
 import re
 
+from evalkit.core.decimal_marks import COMMA, NUMBER_WITH, PADDED_POINT, POINT, refuse_ambiguous
+
 MONTH_S = 730 * 3600.0
 _LARGEST = 1e100  # so that no product of quantities overflows
 
@@ -24,32 +26,7 @@ _MULTIPLES = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12} | {
     f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)
 }
-NUMBER_WITH = {  # by its decimal mark; the other mark may part thousands
-    ".": r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)",
-    ",": r"(?:(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?|,\d+)",
-}
 _AMOUNT = re.compile(rf"({NUMBER_WITH['.']})(e[+-]?\d+)?\s*([a-z%]*)")
-# An ambiguous quantity is read as in English, except where the other reading is as likely: a comma in what is
-# quoted to three decimals, and a point in the rest, or one padded with a zero.
-_COMMA, _POINT, _PADDED_POINT = ",", r"\.", r"\.\d\d0"
-
-
-def decimal_marks(number: str) -> set[str]:
-    """Those with which this is a number."""
-    return {mark for mark, form in NUMBER_WITH.items() if re.fullmatch(form, number)}
-
-
-def is_ambiguous(number: str) -> bool:
-    """1.200 and 1,200 are each over a thousand somewhere, and a little over one elsewhere."""
-    return len(decimal_marks(number)) == 2 and not number.isdigit()
-
-
-def beyond_doubt(number: str) -> str:
-    """A number whose mark is for decimals, so written that none takes it for thousands: 1.2 or 1.1250."""
-    if not is_ambiguous(number):
-        return number
-    number = number.replace(",", ".")
-    return number.rstrip("0").rstrip(".") if number.endswith("0") else f"{number}0"
 
 
 def _amount(text: str) -> tuple[float, str]:
@@ -84,23 +61,12 @@ def _unreadable(value: object, what: str, examples: str) -> ValueError:
     return ValueError(f"cannot read {value!r} as {what}. Write it like {examples}.")
 
 
-def _refuse_ambiguous(value: object, doubtful: str) -> None:
-    """A plain float was never written with a mark, and `1.250k` has no other reading."""
-    found = re.match(r"(?i)[^\d.,]*(\d+([.,])\d+)(?![\d.,]|e[+-]?\d|\s*[kmb]\b)", str(value))
-    if found and type(value) is not float and is_ambiguous(found[1]) and re.search(doubtful, found[1]):
-        number, mark = found.groups()
-        raise ValueError(
-            f"in '{value}', '{mark}' may mark decimals or thousands. "
-            f"Write it like {beyond_doubt(number)} or {number.replace(mark, '')}."
-        )
-
-
 def parse_duration_s(value: object) -> float:
     try:
         number, unit = _amount(str(value))
         if (number, unit) == (0, ""):
             return 0.0
-        _refuse_ambiguous(value, _COMMA if _seconds(unit) == 1 else _POINT)
+        refuse_ambiguous(value, COMMA if _seconds(unit) == 1 else POINT)
         return number * _seconds(unit)
     except KeyError:
         raise _unreadable(value, "a duration", "500ms, 2s or 8h") from None
@@ -109,7 +75,7 @@ def parse_duration_s(value: object) -> float:
 def parse_rate_rps(value: object) -> float:
     try:
         count, unit = _ratio(value)
-        _refuse_ambiguous(value, _POINT if _seconds(unit) > 1 else _PADDED_POINT)
+        refuse_ambiguous(value, POINT if _seconds(unit) > 1 else PADDED_POINT)
         return count / _seconds(unit)
     except KeyError:
         raise _unreadable(value, "a rate", "0.5/s, 30/min or 10k/day") from None
@@ -122,7 +88,7 @@ def parse_usd_per_month(value: object) -> float:
             raise KeyError(unit)
         if (usd, unit) == (0, ""):
             return 0.0
-        _refuse_ambiguous(value, _POINT if _seconds(unit) > 3600 else _COMMA)
+        refuse_ambiguous(value, POINT if _seconds(unit) > 3600 else COMMA)
         return usd * (MONTH_S / _seconds(unit))
     except KeyError:
         raise _unreadable(value, "a price in dollars", "0.526/hour or 20/month") from None
@@ -136,14 +102,14 @@ def parse_usd_per_mtok(value: object) -> float:
         per = re.fullmatch(r"1?\s*([km]?)\s*(?:tok|token|tokens)?", unit.replace("million", "m"))
         if not unit or not per:
             raise KeyError(unit)
-        _refuse_ambiguous(value, _COMMA)
+        refuse_ambiguous(value, COMMA)
         return usd * (1e6 / _MULTIPLES[per[1]])
     except KeyError:
         raise _unreadable(value, "a price by the token", "0.15/Mtok") from None
 
 
 def parse_usd(value: object) -> float:
-    _refuse_ambiguous(value, _POINT)
+    refuse_ambiguous(value, POINT)
     try:
         usd, unit = _ratio(value)
         if unit:
@@ -154,7 +120,7 @@ def parse_usd(value: object) -> float:
 
 
 def parse_number(value: object) -> float:
-    _refuse_ambiguous(value, _POINT)
+    refuse_ambiguous(value, POINT)
     try:
         return _count(str(value))
     except KeyError:
@@ -162,7 +128,7 @@ def parse_number(value: object) -> float:
 
 
 def parse_count(value: object) -> int:
-    _refuse_ambiguous(value, _POINT)
+    refuse_ambiguous(value, POINT)
     try:
         count = round(_count(str(value)), 6)
         if count != int(count):
@@ -175,7 +141,7 @@ def parse_count(value: object) -> int:
 def parse_bytes(value: object) -> int:
     try:
         number, unit = _amount(str(value))
-        _refuse_ambiguous(value, _POINT if _BYTES[unit] < 10**9 else _PADDED_POINT)
+        refuse_ambiguous(value, POINT if _BYTES[unit] < 10**9 else PADDED_POINT)
         return round(number * _BYTES[unit])
     except KeyError:
         raise _unreadable(value, "a size", "512MB, 8GB or 16GiB") from None
@@ -187,7 +153,7 @@ def parse_bytes_per_s(value: object) -> int:
 
 def parse_fraction(value: object) -> float:
     """`70%` and `0.7` are the same fraction."""
-    _refuse_ambiguous(value, _COMMA)
+    refuse_ambiguous(value, COMMA)
     try:
         number, unit = _amount(str(value))
         return number / {"": 1, "%": 100}[unit]

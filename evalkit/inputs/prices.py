@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from evalkit.core.decimal_marks import commas_likely
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.text_files import decode, read_bytes
-from evalkit.inputs.cells import as_texts, marks_shown
+from evalkit.inputs.cells import as_texts
 from evalkit.inputs.columns import clean
 from evalkit.inputs.table import Table, is_packed_table, parse_table
 from evalkit.inputs.times import parse_days
@@ -59,9 +60,11 @@ def read_price_list(path: Path) -> PriceList:
 def _with_decimal_points(table: Table, column: str, texts: pd.Series) -> pd.Series:
     """Quantities as a study writes them: where commas mark decimals, `1,204/hour` is not a thousand."""
     sign, amounts, unit = (part for _, part in texts.str.extract(_QUANTITY).items())
-    if table.delimiter != ";" and "," not in marks_shown(amounts):
-        return texts
-    return sign + table.number_texts(column, amounts) + unit
+    return (
+        sign + table.number_texts(column, amounts) + unit
+        if commas_likely(amounts, table.delimiter)
+        else texts
+    )
 
 
 def _iso_dates(table: Table, column: str, texts: pd.Series) -> pd.Series:

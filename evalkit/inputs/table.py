@@ -12,9 +12,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evalkit.core.decimal_marks import CELL_WITH, OTHER_MARK, column_mark
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.text_files import check_shape, check_unpacked, decode, read_bytes
-from evalkit.inputs.cells import as_text, fold, key, marks_shown, parse_numbers, with_decimal_point
+from evalkit.inputs.cells import as_text, as_texts, fold, key
 from evalkit.inputs.json_rows import is_json, read_flat_lines, read_records
 from evalkit.inputs.spreadsheets import HEAD_ROWS, ROW_TYPE, Grid, find_header, read_workbook, split_text
 
@@ -62,26 +63,44 @@ class Table:
 
     def numbers(self, column: str, *, whole: bool = False) -> np.ndarray:
         """Floats, NaN where empty. In a `whole` column, such as of counts, 1,234 and 1.234 are 1234."""
-        return parse_numbers(
-            self.frame[column], lambda row: self.where(row, column), self._decimal_mark, whole
-        )
+        cells = self.frame[column]
+        if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells):
+            numbers = cells.to_numpy(dtype=float, na_value=np.nan)
+        else:
+            texts = as_texts(cells)
+            if not texts.str.fullmatch("[0-9]*").all():
+                texts = self.number_texts(column, texts, whole)
+            numbers = texts.mask(texts == "").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+        if (infinite := np.isinf(numbers)).any():
+            place = self.where(int(infinite.argmax()), column)
+            raise InputError(f"{place}: the number is infinite. Correct or empty it.")
+        return numbers
 
-    def number_texts(self, column: str, amounts: pd.Series) -> pd.Series:
-        """`amounts`, the numbers within a column's cells, written like 1234.5."""
-        return with_decimal_point(amounts, lambda row: self.where(row, column), self._decimal_mark, False)
+    def number_texts(self, column: str, amounts: pd.Series, whole: bool = False) -> pd.Series:
+        """`amounts`, the numbers within a column's cells, written like 1234.5. They share one decimal mark."""
+        texts = amounts.str.replace("−", "-").str.replace(r"^(?:US)?\$ ?([0-9.])", r"\1", regex=True)
+        texts = texts.str.replace("[ \u00a0\u202f'’]([0-9]{3})", r"\1", regex=True)
+        misfits = {mark: ~texts.str.fullmatch(f"(?:{form})?").to_numpy() for mark, form in CELL_WITH.items()}
+        marks = [mark for mark, misfit in misfits.items() if not misfit.any()]
+        if not marks:
+            neither = misfits["."] & misfits[","]
+            row = int((neither if neither.any() else min(misfits.values(), key=np.sum)).argmax())
+            problem = "is not a number" if neither.any() else "has another decimal mark than the other rows"
+            raise InputError(
+                f"{self.where(row, column)}: '{amounts.iloc[row][:40]}' {problem}. Write it like 1234.5."
+            )
+        if len(marks) == 2 and (marked := texts.str.contains("[.,]").to_numpy()).any():
+            row = int(marked.argmax())
+            head = (cell for cell in self.frame.head(200).to_numpy().flat if isinstance(cell, str))
+            try:
+                marks = [column_mark(amounts.iloc[row], texts, head, self.delimiter, whole)]
+            except ValueError as doubt:
+                raise InputError(f"{self.where(row, column)}: {doubt}") from None
+        return texts.str.replace(OTHER_MARK[marks[0]], "").str.replace(",", ".")
 
     def dropped(self, rows: Collection[int], why: str) -> str:
         """The note for rows that are left out."""
         return _dropped([self.lines[row] for row in islice(rows, 3)], len(rows), self.unit, why)
-
-    def _decimal_mark(self, seen: str) -> str | None:
-        """Semicolons come from places where 1.234 is a thousand; else the other columns may tell."""
-        if seen == "." and self.delimiter != ";":
-            return "."
-        shown = marks_shown(cell for cell in self.frame.head(200).to_numpy().flat if isinstance(cell, str))
-        if len(shown) == 1:
-            return shown.pop()
-        return "," if seen == "," and self.delimiter == ";" else None
 
 
 def _member(cell: Any, wanted: str) -> Any:

@@ -26,6 +26,7 @@ from pydantic.json_schema import JsonSchemaValue
 from pydantic_core.core_schema import no_info_before_validator_function
 
 from evalkit.core import units
+from evalkit.core.decimal_marks import beyond_doubt
 from evalkit.core.errors import suggest
 
 NO_BREAK_CURE = "Replace the no-break spaces, which pasted text brings, with plain ones."
@@ -81,7 +82,7 @@ def beside_study(path: str, info: ValidationInfo) -> str:
 
 
 def _stored_in(unit: str) -> PlainSerializer:
-    return PlainSerializer(lambda value: units.beyond_doubt(repr(value)) + unit, str)
+    return PlainSerializer(lambda value: beyond_doubt(repr(value)) + unit, str)
 
 
 def _typed_like(*examples: str, plain: JsonSchemaValue | None = None) -> WithJsonSchema:
@@ -132,9 +133,8 @@ Seconds = Annotated[
 Rate = Annotated[
     float, BeforeValidator(units.parse_rate_rps), _typed_like("2/s", "30/min", "10k/day"), _stored_in("/s")
 ]
-Price = Annotated[
-    str, BeforeValidator(_readable_price), _A_PRICE
-]  # as written: its unit says how it is billed
+# Kept as written: its unit says how it is billed.
+Price = Annotated[str, BeforeValidator(_readable_price), _A_PRICE]
 UsdPerMonth = Annotated[float, BeforeValidator(units.parse_usd_per_month), _A_PRICE, _stored_in("/month")]
 UsdPerMtok = Annotated[
     float, BeforeValidator(units.parse_usd_per_mtok), _typed_like("0.15/Mtok"), _stored_in("/Mtok")

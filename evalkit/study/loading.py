@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from evalkit.core.decimal_marks import is_ambiguous
 from evalkit.core.errors import InputError
 from evalkit.core.text_files import decode, unpack
-from evalkit.core.units import is_ambiguous
 from evalkit.run import Run
 from evalkit.study.fields import NO_BREAK_CURE
 from evalkit.study.settings import Study
