@@ -15,6 +15,7 @@ MAX_ROWS = 20_000_000
 MAX_CELLS = 200_000_000
 MAX_EXPANSION = 200  # logs and sets shrink 3 to 50 times
 _ANY_EXPANSION_BYTES = 50 * 10**6
+DAMAGED = "\ufffd"
 _NOT_UTF8 = "The file is not UTF-8 and was read as {}. If letters look wrong, save it as UTF-8."
 
 
@@ -71,23 +72,9 @@ def unpack(path: Path, data: bytes) -> bytes:
     return unpacked.getvalue()
 
 
-def _damaged_utf8(data: bytes) -> Text | None:
-    """Windows-1252 text hardly ever holds a UTF-8 letter, and read as such, every sound one would be garbled."""
-    text = data.decode(errors="replace")
-    damaged = text.count("\ufffd")
-    if not 0 < damaged <= len(text) - len(text.encode("ascii", "ignore")) - damaged:
-        return None
-    line = text.count("\n", 0, text.index("\ufffd")) + 1
-    note = f"Damaged characters, read as \ufffd: {damaged:,}, the first on line {line}."
-    return Text(text.removeprefix("\ufeff"), [note])
-
-
 def decode(path: Path, data: bytes) -> Text:
     decoded = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
-    notes: list[str] = []
-    if not encoding.startswith("utf"):
-        text, notes = _damaged_utf8(data) or Text(text, [_NOT_UTF8.format(encoding)])
     if "\0" in text:
         raise InputError(
             f"{path}: holds NUL bytes, so it is damaged or not text. "
@@ -96,7 +83,11 @@ def decode(path: Path, data: bytes) -> Text:
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").rstrip("\x1a")
     if not text or text.isspace():
         raise InputError(f"{path}: the file is empty.")
-    return Text(text, notes)
+    if decoded.contains_replacement_characters:
+        line = text.count("\n", 0, text.index(DAMAGED)) + 1
+        note = f"Damaged characters, read as {DAMAGED}: {text.count(DAMAGED):,}, the first on line {line}."
+        return Text(text, [note])
+    return Text(text, [] if encoding.startswith("utf") else [_NOT_UTF8.format(encoding)])
 
 
 def read_text(path: Path) -> str:

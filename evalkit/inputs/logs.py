@@ -14,10 +14,9 @@ import pyarrow.compute as pc
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.files import file_sha256
-from evalkit.core.text_files import check_shape, decode, read_bytes
+from evalkit.core.text_files import Text, check_shape
 from evalkit.inputs.cells import as_texts
-from evalkit.inputs.spreadsheets import split_lines
-from evalkit.inputs.table import Table, is_packed_table, parse_table
+from evalkit.inputs.table import Table, parse_table, read_content
 from evalkit.inputs.times import parse_times, unit_in_name
 from evalkit.inputs.traffic import PEAK_WINDOW_S, breaks, show_moment, show_span, without_strays
 from evalkit.study.workload import MAX_RATE_RPS, MAX_TOKENS, Workload
@@ -58,11 +57,10 @@ class RequestLog:
     sha256: str
 
 
-def _access_table(path: Path, data: bytes) -> Table:
+def _access_table(path: Path, text: str) -> Table:
     """The Common and Combined formats of Apache and nginx."""
-    data = decode(path, data).text.encode()
-    check_shape(path, data.count(b"\n"), 0)
-    lines = split_lines(data)
+    check_shape(path, text.count("\n"), 0)
+    lines = pc.split_pattern(pa.scalar(text, pa.large_string()), "\n").values
     lines_at = np.flatnonzero(pc.match_substring_regex(lines, r"\S").to_numpy(zero_copy_only=False))
     found = pc.extract_regex(lines, _ACCESS_LINE).take(lines_at)
     table = Table(path, pa.table({"time": pc.struct_field(found, "time")}).to_pandas(), lines_at + 1)
@@ -74,12 +72,11 @@ def _access_table(path: Path, data: bytes) -> Table:
 
 
 def _read(path: Path, columns: Mapping[str, str]) -> Table:
-    data = read_bytes(path)
-    head = data[:20_000].replace(b"\0", b"")  # so that UTF-16 shows too
-    if not is_packed_table(data) and re.search(_ACCESS_LINE.encode(), head, re.M):
-        return _access_table(path, data)
+    content = read_content(path)
+    if isinstance(content, Text) and re.search(_ACCESS_LINE, content.text[:20_000], re.M):
+        return _access_table(path, content.text)
     given = [name for name in columns.values() if not name.isdigit()]
-    return parse_table(path, data, [*given, *(name for names in _NAMES.values() for name in names)])
+    return parse_table(path, content, [*given, *(name for names in _NAMES.values() for name in names)])
 
 
 def _looks_like(table: Table, column: str, pattern: str) -> bool:
@@ -232,9 +229,10 @@ def read_log(
 
 
 def read_workload_log(workload: Workload) -> RequestLog | None:
-    options = {key: getattr(workload, key) for key in READ_OPTIONS}
     if not workload.log:
         return None
-    log = read_log(Path(workload.log), **options)
+    log = read_log(
+        workload.log, columns=workload.columns, date_order=workload.date_order, time_unit=workload.time_unit
+    )
     workload.check_logged_rate(len(log.requests) / log.requests["time_s"].iloc[-1])
     return log

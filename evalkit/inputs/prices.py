@@ -11,10 +11,10 @@ import pandas as pd
 
 from evalkit.core.decimal_marks import commas_likely
 from evalkit.core.errors import InputError, suggest
-from evalkit.core.text_files import decode, read_bytes
+from evalkit.core.text_files import Text
 from evalkit.inputs.cells import as_texts
 from evalkit.inputs.columns import clean
-from evalkit.inputs.table import Table, is_packed_table, parse_table
+from evalkit.inputs.table import Table, parse_table, read_content
 from evalkit.inputs.times import parse_days
 
 CATALOG = Path(__file__).with_name("catalog.csv")
@@ -38,13 +38,13 @@ class PriceList(NamedTuple):
 
 def read_price_list(path: Path) -> PriceList:
     """A listing's values are checked when an offer takes it, since a list may hold thousands."""
-    data = read_bytes(path)
-    if not is_packed_table(data):
-        text = decode(path, data).text
+    content = read_content(path)
+    if isinstance(content, Text):
+        text = content.text
         by_name = path.suffix.lower() == ".json" and not re.search(r'(?i)"(id|InstanceType)"', text)
         if by_name or (text.lstrip().startswith("{") and '"input_cost_per_token"' in text):
             return PriceList(_litellm(path, text), [])
-    table = parse_table(path, data, ("id", "InstanceType", "vCPUs", *_OWN_COLUMNS))
+    table = parse_table(path, content, ("id", "InstanceType", "vCPUs", *_OWN_COLUMNS))
     if table.column("InstanceType"):
         listings = _skypilot(table)
     elif table.column("id"):

@@ -10,13 +10,13 @@ import numpy as np
 
 from evalkit.core.errors import InputError
 from evalkit.core.files import file_sha256
-from evalkit.core.text_files import Text, decode, read_bytes
+from evalkit.core.text_files import Text
 from evalkit.inputs import locations, rows
 from evalkit.inputs.cells import as_text
 from evalkit.inputs.columns import clean, expected_names, find_columns
 from evalkit.inputs.items import ChoiceItem, GenerateItem, Message, ReferenceSet, TextItem
 from evalkit.inputs.retrieval import read_retrieval
-from evalkit.inputs.table import is_packed_table, parse_table, read_table
+from evalkit.inputs.table import parse_table, read_content, read_table
 from evalkit.study import SetSpec
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl"}
@@ -38,9 +38,9 @@ def scoring_order(total: int, spec: SetSpec, seed: int) -> list[int]:
 
 def _read_text(path: Path, mapping: dict[str, str]) -> tuple[Text, list[str]]:
     """The text and its paragraphs: a table's rows, or else what blank lines set apart, or else its lines."""
-    data = read_bytes(path)
-    if not (mapping or is_packed_table(data) or _TABLE_SUFFIXES & set(map(str.lower, path.suffixes))):
-        text, notes = decode(path, data)
+    content = read_content(path)
+    if isinstance(content, Text) and not (mapping or _TABLE_SUFFIXES & set(map(str.lower, path.suffixes))):
+        text, notes = content
         first_line = text[:200].partition("\n")[0]
         if not (
             _JSON_OBJECTS.match(text)
@@ -49,7 +49,7 @@ def _read_text(path: Path, mapping: dict[str, str]) -> tuple[Text, list[str]]:
             text = text.removesuffix("\n")  # as llama-perplexity does
             by_blank_lines = "\n\n" in text.strip()
             return Text(text, notes), re.split(r"\n\s*\n" if by_blank_lines else "\n", text)
-    table = parse_table(path, data, expected_names("text", mapping))
+    table = parse_table(path, content, expected_names("text", mapping))
     cells = find_columns(table, "text", mapping).cells("text")
     written = [as_text(cell) for cell in cells]
     if all(cell.endswith("\n") for cell in written if cell.strip()):

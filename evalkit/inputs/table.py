@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from evalkit.core.decimal_marks import CELL_WITH, OTHER_MARK, column_mark
 from evalkit.core.errors import InputError, suggest
-from evalkit.core.text_files import check_shape, check_unpacked, decode, read_bytes
+from evalkit.core.text_files import Text, check_shape, check_unpacked, decode, read_bytes
 from evalkit.inputs.cells import as_text, as_texts, fold, key
 from evalkit.inputs.json_rows import is_json, read_flat_lines, read_records
 from evalkit.inputs.spreadsheets import HEAD_ROWS, ROW_TYPE, Grid, find_header, read_workbook, split_text
@@ -229,30 +229,31 @@ def _series(cells: pa.ChunkedArray) -> pd.Series:
     return pd.Series(cells.to_pylist(), dtype=object) if pa.types.is_nested(cells.type) else cells.to_pandas()
 
 
-def is_packed_table(data: bytes) -> bool:
-    return data.startswith((b"PAR1", b"PK\x03\x04"))
+def read_content(path: Path) -> Text | bytes:
+    """A file's text, or the bytes of Parquet or xlsx."""
+    data = read_bytes(path)
+    return data if data.startswith((b"PAR1", b"PK\x03\x04")) else decode(path, data)
 
 
-def parse_table(path: Path, data: bytes, expected: Collection[str] = ()) -> Table:
-    """The table in `data`, the unpacked content of `path`."""
+def _from_text(path: Path, text: str, expected: set[str]) -> Table:
+    if text.startswith("```") and text.rstrip().endswith("\n```"):  # pasted from a chat or a README
+        text = text[text.index("\n") : text.rindex("```")]
+    if is_json(text):
+        return _from_json(path, text, expected)
+    grid = split_text(path, text.encode(), expected)
+    return _from_grid(path, grid, expected, "line", cut_short=not text.endswith("\n"))
+
+
+def parse_table(path: Path, content: Text | bytes, expected: Collection[str] = ()) -> Table:
+    """The table in what `read_content` gave."""
     keys = {key(name) for name in expected} - {""}
-    if data.startswith(b"PAR1"):
-        table = _from_parquet(path, data, keys)
-    elif is_packed_table(data):
-        table = _from_grid(path, read_workbook(path, data, keys), keys, "row")
+    if isinstance(content, Text):
+        table = _from_text(path, content.text, keys)
+        table.notes[:0] = content.notes
+    elif content.startswith(b"PAR1"):
+        table = _from_parquet(path, content, keys)
     else:
-        text, notes = decode(path, data)
-        if text.startswith("```") and text.rstrip().endswith("\n```"):  # pasted from a chat or a README
-            text = text[text.index("\n") : text.rindex("```")]
-        if is_json(text):
-            table = _from_json(path, text, keys)
-        else:
-            cut_short, data = not text.endswith("\n"), text.encode()
-            del text  # each of these is as large as the file
-            grid = split_text(path, data, keys)
-            del data
-            table = _from_grid(path, grid, keys, "line", cut_short)
-        table.notes[:0] = notes
+        table = _from_grid(path, read_workbook(path, content, keys), keys, "row")
     if table.frame.empty:
         raise InputError(f"{path}: has no rows of data.")
     return table
@@ -260,4 +261,4 @@ def parse_table(path: Path, data: bytes, expected: Collection[str] = ()) -> Tabl
 
 def read_table(path: Path, *, expected: Collection[str] = ()) -> Table:
     """`expected` are header names that the caller would recognize; they help to find the header row."""
-    return parse_table(path, read_bytes(path), expected)
+    return parse_table(path, read_content(path), expected)

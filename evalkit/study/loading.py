@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from evalkit.core.decimal_marks import is_ambiguous
 from evalkit.core.errors import InputError
-from evalkit.core.text_files import decode, unpack
+from evalkit.core.text_files import DAMAGED, decode, unpack
 from evalkit.run import Run
 from evalkit.study.fields import NO_BREAK_CURE
 from evalkit.study.settings import Study
@@ -110,8 +110,8 @@ def _read(path: Path) -> dict[str, Any]:
         text = decode(path, data).text if data.strip() else ""
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a study file.") from None
-    if "\ufffd" in text:
-        line = text.count("\n", 0, text.index("\ufffd")) + 1
+    if DAMAGED in text:
+        line = text.count("\n", 0, text.index(DAMAGED)) + 1
         raise InputError(f"{path}, line {line}: a character is damaged. Type it again, and save as UTF-8.")
     content = _parse(text, str(path))
     if not isinstance(content, dict):

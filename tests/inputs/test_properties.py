@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from evalkit.core.errors import InputError
+from evalkit.core.text_files import Text, decode
 from evalkit.inputs.logs import read_log
 from evalkit.inputs.table import parse_table
 from evalkit.inputs.traffic import summarize
@@ -77,7 +78,7 @@ def test_what_a_csv_writer_saves_is_read_back(rows, delimiter, encoding, line_en
     csv.writer(saved, delimiter=delimiter, lineterminator=line_end, quoting=quoting).writerows(
         [("text", "label"), *rows]
     )
-    table = parse_table(Path("t"), saved.getvalue().encode(encoding), ["text", "label"])
+    table = parse_table(Path("t"), decode(Path("t"), saved.getvalue().encode(encoding)), ["text", "label"])
     lines = filter(None, saved.getvalue().splitlines())
     spanning = [cell for row in rows for cell in row if "\n" in cell]
     both_fit = delimiter == "\t" and spanning and all(line.count("\t") == 1 for line in lines)
@@ -95,7 +96,7 @@ def test_what_a_csv_writer_saves_is_read_back(rows, delimiter, encoding, line_en
 def test_amounts_read_the_same_in_every_locale(cents, marks):
     written = [f"{amount / 100:,.2f}".translate(str.maketrans(",.", marks)) for amount in cents]
     table = parse_table(
-        Path("t"), "".join(f"a;{cell}\n" for cell in ["price", *written]).encode(), ["a", "price"]
+        Path("t"), Text("".join(f"a;{cell}\n" for cell in ["price", *written]), []), ["a", "price"]
     )
     assert table.numbers("price").tolist() == [amount / 100 for amount in cents]
 
