@@ -59,7 +59,8 @@ def main(requests: int) -> None:
 
         del log
         started = time.perf_counter()
-        table, summary = cost.run_stage(study, run)
+        decision = cost.run_stage(study, run)
+        table, summary = decision.table, decision.summary
         seconds = time.perf_counter() - started
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024

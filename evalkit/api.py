@@ -12,8 +12,8 @@ from evalkit.models.defaults import resolve
 from evalkit.models.source import describe
 from evalkit.run import Folder, Run
 from evalkit.runtimes.identity import versions
+from evalkit.stages.cost import Costing
 from evalkit.stages.cost import run_stage as run_cost
-from evalkit.stages.cost.steps import Costing
 from evalkit.stages.prepare.stage import Preparation
 from evalkit.stages.quality.stage import Scoring, apply_gates
 from evalkit.stages.speed import own_prompts

@@ -58,6 +58,10 @@ class Finding(str):
 NOTHING = Finding("", "")
 
 
+def as_finding(text: str | None) -> Finding:
+    return text if isinstance(text, Finding) else Finding("", text or "")
+
+
 def _shareable(value: object) -> object:
     if isinstance(value, list):
         return [_shareable(each) for each in value]
@@ -110,9 +114,7 @@ def joined(parts: Iterable[Finding]) -> Finding:
 
 
 def headed(heading: str, said: str, *names: str) -> Finding:
-    """`heading: said`, about `names`, or else about the heading. A plain text stays one, as it may hold anything."""
-    text = f"{heading}: {said}"
-    if not (isinstance(said, Finding) and said.code):
-        return Finding("", text)
-    values = {"names": list(names or [heading]), "said": said}
-    return Finding("headed", text, values, f"{heading}: {said.redacted}")
+    """`heading: said`, about `names`, or else about the heading. It has a code only if `said` has one."""
+    found = as_finding(said)
+    values = {"names": list(names or [heading]), "said": found}
+    return Finding(found.code and "headed", f"{heading}: {found}", values, f"{heading}: {found.redacted}")

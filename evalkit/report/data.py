@@ -15,7 +15,7 @@ from evalkit.report.wording import (
     text_of,
 )
 from evalkit.run import Note, Run
-from evalkit.stages.cost import Decision
+from evalkit.run.decision import Decision
 from evalkit.study import Study
 from evalkit.study.sets import EVALUATE_PREFIX
 

@@ -12,6 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from evalkit.core.files import write_json
 from evalkit.core.findings import LEFT_OUT, NOTHING, Finding, private_error
 
@@ -28,24 +30,30 @@ def _file(run: "Run") -> Path:
 def _dumped(value: object) -> object:
     """A value that JSON has no form for is null."""
     if isinstance(value, Finding):
-        values = {name: _dumped(each) for name, each in value.values.items()}
+        values = _dumped(value.values)
         return {"code": value.code, "text": value, "values": values, "redacted": value.redacted}
     if isinstance(value, list | tuple):
         return [_dumped(each) for each in value]
+    if isinstance(value, dict):
+        return {name: _dumped(each) for name, each in value.items()}
+    value = value.item() if isinstance(value, np.generic) else value
     plain = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
     return value if plain else None
 
 
-def _read(run: "Run") -> dict[str, Any]:
+def _read(run: "Run") -> dict[str, list[Finding]]:
     """By source. Without the file, or with a damaged one, every sentence is taken as an older folder's."""
     try:
-        return dict(json.loads(_file(run).read_bytes(), object_hook=_finding))
+        stored = dict(json.loads(_file(run).read_bytes(), object_hook=_finding))
+        return {source: [each for each in stored[source] if isinstance(each, Finding)] for source in stored}
     except (FileNotFoundError, ValueError, TypeError):
         return {}
 
 
 def _finding(entry: dict[str, Any]) -> Finding | dict[str, Any]:
-    return Finding(**entry) if entry.keys() == {"code", "text", "values", "redacted"} else entry
+    if entry.keys() != {"code", "text", "values", "redacted"}:
+        return entry
+    return Finding(entry["code"], entry["text"], dict(entry["values"]), entry["redacted"])
 
 
 def store_findings(run: "Run", source: str, texts: Iterable[object]) -> None:
@@ -53,7 +61,7 @@ def store_findings(run: "Run", source: str, texts: Iterable[object]) -> None:
     before = _read(run)
     found = list(dict.fromkeys(text for text in texts if isinstance(text, Finding) and text.code))
     if found or before.get(source):
-        write_json(_file(run), {name: _dumped(each) for name, each in (before | {source: found}).items()})
+        write_json(_file(run), _dumped(before | {source: found}))
 
 
 class StoredFindings:
@@ -74,7 +82,7 @@ class StoredFindings:
     @cached_property
     def _known(self) -> dict[str, Finding]:
         stored = (each for source in _read(self._run).values() for each in source)
-        return {each: each for each in (*stored, *self._errors) if isinstance(each, Finding)}
+        return {each: each for each in (*stored, *self._errors)}
 
     @cached_property
     def _errors(self) -> list[Finding]:

@@ -16,10 +16,8 @@ from evalkit.report.sections.candidates import candidates
 from evalkit.report.sections.changed_answers import answered_items, change_cards
 from evalkit.report.sections.first_screen import first_screen
 from evalkit.report.wording import capital, counted, metric_name, time_name
-from evalkit.stages.cost import read_builds, traffic_summary
-from evalkit.stages.cost.decision.summary import decide
+from evalkit.stages.cost import what_if
 from evalkit.stages.cost.pricing.listings import resolve_offers
-from evalkit.stages.cost.stage import assess_run
 from evalkit.stages.quality.gates import verdicts_of
 from evalkit.study import Study, stored_study
 
@@ -116,12 +114,7 @@ class Explorer:
         changes, run = self.overrides, self.run
         study = stored_study(run, changes)
         verdicts = verdicts_of(study, run)
-        outcomes = assess_run(study, run, read_builds(study, run), verdicts)
-        decision = decide(outcomes, run.table("quality"))
-        name = decision.summary["recommended"] or decision.summary["closest"]
-        subject = next(each for each in outcomes if each.candidate.name == name)
-        decision.summary["traffic"] = traffic_summary(subject.traffic)  # each variant has its own lengths
-        data = ReportData(study, run, decision, verdicts)
+        data = ReportData(study, run, what_if(study, run, verdicts), verdicts)
         found = part("answer", first_screen(data)._replace(eyebrow="")) + titled(
             "The candidates", candidates(data)
         )

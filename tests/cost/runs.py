@@ -150,7 +150,8 @@ def write_run(folder, slowness, verdicts=None, rounds=(0.99, 1.0, 1.01), shape=S
 
 def decided(run, variants=(), **keys):
     """The rows of cost.csv by candidate, and decision.json."""
-    table, summary = what_if(study_of(variants, **keys), run)
+    decision = what_if(study_of(variants, **keys), run)
+    table, summary = decision.table, decision.summary
     return {row["candidate"]: row for _, row in table.iterrows()}, summary
 
 

@@ -148,7 +148,7 @@ RUNNING = 547.5 * np.array([0.2, 0.1, 0.3]) + 15  # 0.75 kW for 730 h
 
 
 def test_an_owned_machine_is_bought_twice_in_five_years(empty):
-    table, _ = cost.run_stage(study_of(offers=[BOX | {"price": None, "owned": OWNED}]), empty)
+    table = cost.run_stage(study_of(offers=[BOX | {"price": None, "owned": OWNED}]), empty).table
     monthly = 12000 / 60 + RUNNING + 100
     assert list(table.filter(regex="^usd_per_month").iloc[0]) == approx(monthly)
     assert list(table.filter(regex="^usd_five_years").iloc[0]) == approx(60 * monthly)

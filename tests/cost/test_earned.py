@@ -45,7 +45,8 @@ def set_status(run, name, status, stage="quantize"):
 
 
 def judged(run, study):
-    table, summary = cost.what_if(study, run, verdicts_of(study, run))
+    decision = cost.what_if(study, run, verdicts_of(study, run))
+    table, summary = decision.table, decision.summary
     return {row["candidate"]: row for _, row in table.iterrows()}, summary
 
 

@@ -28,7 +28,8 @@ def big(tmp_path):
 
 
 def test_each_machine_has_its_own_speed_quality_and_price(run, big):
-    table, summary = cost.run_stage(study_of(ALL, offers=[BIG], **BUSY), join(run, big))
+    decision = cost.run_stage(study_of(ALL, offers=[BIG], **BUSY), join(run, big))
+    table, summary = decision.table, decision.summary
     rows = table.set_index(["machine", "variant"])
     assert len(rows) == 8 and set(rows["evidence"]) == {"simulated"}
     assert list(rows.loc["local"].loc[list(ALL), "quality"]) == ["pass", "pass", "inconclusive", "fail"]

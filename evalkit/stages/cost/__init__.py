@@ -1,31 +1,25 @@
 """Stage 4: from measurements, traffic and prices to a decision. It loads no model.
 
-It reads the builds and the traffic, pairs variants with offers into candidates, assesses each, and decides.
+`capacity` finds what a replica can carry, `pricing` what a fleet costs, `decision` who passes and who wins, and
+`wording` has the sentences for all three.
 """
 
 from evalkit.stages.cost.capacity.builds import read_builds
-from evalkit.stages.cost.decision.evidence import memory_fit, predicted_against_measured
-from evalkit.stages.cost.decision.preview import first_look
-from evalkit.stages.cost.decision.summary import Decision
-from evalkit.stages.cost.stage import (
-    check_offers,
-    list_candidates,
-    read_traffic,
-    run_stage,
-    traffic_summary,
-    what_if,
-)
+from evalkit.stages.cost.decision.diagnostics import memory_fit, predicted_against_measured
+from evalkit.stages.cost.decision.recommendation import priced_traffic
+from evalkit.stages.cost.first_look import first_look
+from evalkit.stages.cost.stage import Costing, check_offers, list_candidates, read_traffic, run_stage, what_if
 
 __all__ = [
-    "Decision",
+    "Costing",
     "check_offers",
     "first_look",
     "list_candidates",
     "memory_fit",
     "predicted_against_measured",
+    "priced_traffic",
     "read_builds",
     "read_traffic",
     "run_stage",
-    "traffic_summary",
     "what_if",
 ]

@@ -1,22 +1,24 @@
 """The steps that read and write the run folder."""
 
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 import pandas as pd
 
+from evalkit.core.findings import Finding, headed
 from evalkit.core.progress import progress
 from evalkit.inputs.demand import stored_demand
 from evalkit.run import Note, Run
+from evalkit.run.decision import CostRow, Decision, cost_table, store_decision
+from evalkit.run.findings import StoredFindings
 from evalkit.stages.cost.capacity.builds import MeasuredBuild, generates, read_builds
-from evalkit.stages.cost.capacity.engines import ContextLimit
 from evalkit.stages.cost.capacity.traffic import Traffic, build_traffic
-from evalkit.stages.cost.decision import evidence, sensitivity
-from evalkit.stages.cost.decision.candidates import Candidate
-from evalkit.stages.cost.decision.outcomes import Outcome, assess
-from evalkit.stages.cost.decision.pairing import measuring_command, pair_up
-from evalkit.stages.cost.decision.summary import Decision, decide, plain
+from evalkit.stages.cost.decision import diagnostics, gates, sensitivity
+from evalkit.stages.cost.decision.candidates import Candidate, measuring_command, pair_up
+from evalkit.stages.cost.decision.cost_rows import cost_rows
+from evalkit.stages.cost.decision.outcomes import Outcome
+from evalkit.stages.cost.decision.recommendation import decide
 from evalkit.stages.cost.pricing.listings import resolve_offers
+from evalkit.stages.cost.wording.caveats import simulation_too_quick
 from evalkit.study import Study
 
 _DOUBTFUL_ERROR = 0.25  # a simulation this much faster than a real run is worth a warning
@@ -36,7 +38,7 @@ def read_traffic(study: Study, run: Run, builds: list[MeasuredBuild]) -> Traffic
 
 
 def list_candidates(study: Study, run: Run, builds: list[MeasuredBuild], traffic: Traffic) -> list[Candidate]:
-    manifest = run.manifest
+    manifest = run.info
     return [
         replace(each, command=measuring_command(study, each.offer, manifest))
         if each.evidence == "estimated"
@@ -45,90 +47,99 @@ def list_candidates(study: Study, run: Run, builds: list[MeasuredBuild], traffic
     ]
 
 
-def assess_run(
-    study: Study, run: Run, builds: list[MeasuredBuild], verdicts: pd.DataFrame | None = None
-) -> list[Outcome]:
-    """`verdicts` replaces gates.csv, for changed margins."""
-    traffic = read_traffic(study, run, builds)
-    candidates = list_candidates(study, run, builds, traffic)
-    return assess(study, candidates, traffic, run.table("gates") if verdicts is None else verdicts)
-
-
-def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Decision:
-    """The decision for a changed study, in memory."""
-    return decide(assess_run(study, run, read_builds(study, run), verdicts), run.table("quality"))
-
-
-def traffic_summary(traffic: Traffic) -> dict[str, Any]:
-    sizes, log = traffic.lengths.served(ContextLimit()), traffic.demand.arrivals.log
-    return {
-        "kind": "bulk" if traffic.bulk else "log" if log else "rate",
-        "mean_rps": traffic.mean_rps,
-        "peak_rps": traffic.peak_rps,
-        "requests_per_month": traffic.requests_per_month,
-        "input_tokens_mean": sizes.input_tokens,
-        "output_tokens_mean": sizes.output_tokens,
-        "scale": traffic.scale,
-        "sources": traffic.demand.sources,
-        "assumed": [log.assumed] if log else [],
-        "log": asdict(log) if log else None,
-    }
-
-
-def _doubts(compared: pd.DataFrame, winner: pd.DataFrame) -> list[str]:
-    """A warning if the winner's real load test was slower than its simulation, beyond the test's interval."""
-    own = (
-        compared.merge(winner[["candidate", "variant", "machine"]].astype(str)) if len(compared) else compared
-    )
-    off = own[(own["error"] < -_DOUBTFUL_ERROR) & (own["predicted"] < own["low"])]
+def _assess(study: Study, run: Run, builds: list[MeasuredBuild], verdicts: pd.DataFrame) -> list[Outcome]:
+    traffic, verdicts = read_traffic(study, run, builds), gates.with_findings(verdicts, StoredFindings(run))
     return [
-        f"{row.candidate}: at the {row.scenario} load, the simulation was {-row.error:.0%} quicker "
-        "than the real test. It may need more replicas."
-        for row in off.sort_values("error").head(1).itertuples()
+        Outcome(study, each, traffic, verdicts, gates.quality(study, each, verdicts))
+        for each in list_candidates(study, run, builds, traffic)
     ]
 
 
-def save(study: Study, run: Run, builds: list[MeasuredBuild], outcomes: list[Outcome]) -> Decision:
-    """Work out all that the report shows, and write it. docs/cost.md lists the files."""
-    traffic = outcomes[0].workload
-    table, summary = decide(outcomes, run.table("quality"))
-    subject = next(
-        each for each in outcomes if each.candidate.name == (summary["recommended"] or summary["closest"])
-    )
-    with progress("Other traffic levels and assumptions") as report:
-        curves, changes = sensitivity.break_even(outcomes)
-        report(0.6)
-        five_years, tipping_points = sensitivity.five_years(outcomes), sensitivity.sensitivity(outcomes)
-        report(0.9)
-        records = {
-            "break_even": curves,
-            "five_years": five_years,
-            "predicted_against_measured": evidence.predicted_against_measured(builds),
-            "latency_against_load": evidence.latency_against_load(builds, traffic),
-            "memory_fit": evidence.memory_fit([outcome.candidate for outcome in outcomes]),
-        }
-        summary |= {
-            "break_even": plain(changes),
-            "sensitivity": plain(tipping_points),
-            "savings": plain(sensitivity.savings(outcomes)),
-            "traffic": traffic_summary(subject.traffic),
-        }
-    winner = table[table["label"] == "recommended"]
-    summary["warnings"][:0] = _doubts(records["predicted_against_measured"], winner)
-    totals = five_years[five_years["year"] == sensitivity.YEARS].set_index("candidate")
-    for end in ("", "_low", "_high"):
-        table[f"usd_five_years{end}"] = table["candidate"].map(totals[f"usd{end}"])
+def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Decision:
+    """The decision for a changed study, in memory. `verdicts` replaces gates.csv, for changed margins."""
+    verdicts = run.table("gates") if verdicts is None else verdicts
+    return decide(_assess(study, run, read_builds(study, run), verdicts), run.table("quality"))
 
-    offers = resolve_offers(study, run)
-    run.update_manifest(listings=offers.taken)
-    run.set_notes("cost", (Note(text, warning=True) for text in offers.notes))
-    for name, rows in records.items():
-        run.write_records(name, rows)
-    run.write_table("cost", table)
-    run.write_decision(summary)
-    return Decision(table, summary)
+
+def _doubts(compared: pd.DataFrame, winner: CostRow | None) -> list[Finding]:
+    """A warning if the winner's real load test was slower than its simulation, beyond the test's interval."""
+    if not winner:
+        return []
+    own = compared[(compared["variant"] == winner.variant) & (compared["machine"] == winner.machine)]
+    off = own[(own["error"] < -_DOUBTFUL_ERROR) & (own["predicted"] < own["low"])]
+    worst = off.sort_values("error").head(1).itertuples()
+    return [headed(winner.candidate, simulation_too_quick(row.scenario, row.error)) for row in worst]
+
+
+def _with_five_years(rows: list[CostRow], spending: pd.DataFrame) -> list[CostRow]:
+    totals = {each.candidate: each for each in spending[spending["year"] == sensitivity.YEARS].itertuples()}
+    return [
+        row._replace(usd_five_years=own.usd, usd_five_years_low=own.usd_low, usd_five_years_high=own.usd_high)
+        for row in rows
+        for own in [totals[row.candidate]]
+    ]
+
+
+class Costing:
+    """The stage, as steps that a notebook takes. Only `decide` writes; the others show what it rests on."""
+
+    def __init__(self, study: Study, run: Run) -> None:
+        self.study, self.run = study, run
+        self._builds = read_builds(study, run)
+        self._outcomes = _assess(study, run, self._builds, run.table("gates"))
+
+    def traffic(self) -> pd.DataFrame:
+        traffic = self._outcomes[0].workload
+        figures = traffic.mean_rps, traffic.peak_rps, traffic.requests_per_month
+        return pd.DataFrame([figures], columns=["mean_rps", "peak_rps", "requests_per_month"])
+
+    def predicted_against_measured(self) -> pd.DataFrame:
+        return diagnostics.predicted_against_measured(self._builds)
+
+    def memory_fit(self) -> pd.DataFrame:
+        return diagnostics.memory_fit([outcome.candidate for outcome in self._outcomes])
+
+    def price(self) -> pd.DataFrame:
+        """Each candidate's replicas, cost and verdict."""
+        shown = ["candidate", "replicas", "utilization", "usd_per_month", "usd_per_1k_requests", "evidence"]
+        return cost_table(cost_rows(self._outcomes))[[*shown, "verdict", "reason"]]
+
+    def decide(self) -> str:
+        """Write cost.csv and decision.json, and return the decision in a sentence."""
+        return str(self.save().reason)
+
+    def save(self) -> Decision:
+        """Work out all that the report shows, and write it. docs/cost.md lists the files."""
+        run, outcomes = self.run, self._outcomes
+        decision = decide(outcomes, run.table("quality"))
+        with progress("Other traffic levels and assumptions") as report:
+            curves, changes = sensitivity.break_even(outcomes)
+            report(0.6)
+            spending, tipping_points = sensitivity.five_years(outcomes), sensitivity.tipping_points(outcomes)
+            report(0.9)
+            records = {
+                "break_even": curves,
+                "five_years": spending,
+                "predicted_against_measured": self.predicted_against_measured(),
+                "latency_against_load": diagnostics.latency_against_load(self._builds, outcomes[0].workload),
+                "memory_fit": self.memory_fit(),
+            }
+            doubts = _doubts(records["predicted_against_measured"], decision.winner)
+            further = {
+                "rows": _with_five_years(decision.rows, spending),
+                "warnings": [*doubts, *decision.warnings],
+                "break_even": changes,
+                "sensitivity": tipping_points,
+                "savings": sensitivity.savings(outcomes),
+            }
+        decision, offers = decision.model_copy(update=further), resolve_offers(self.study, run)
+        run.update_manifest(listings=offers.taken)
+        run.set_notes("cost", (Note(text, warning=True) for text in offers.notes))
+        for name, rows in records.items():
+            run.write_records(name, rows)
+        store_decision(run, decision)
+        return decision
 
 
 def run_stage(study: Study, run: Run) -> Decision:
-    builds = read_builds(study, run)
-    return save(study, run, builds, assess_run(study, run, builds))
+    return Costing(study, run).save()

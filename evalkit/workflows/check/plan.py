@@ -1,5 +1,6 @@
 """What a study will download, need and send, as plain values."""
 
+import json
 import shutil
 from dataclasses import asdict, replace
 from typing import Any
@@ -12,9 +13,8 @@ from evalkit.models import converter
 from evalkit.models.defaults import room_bytes, scoring_bytes
 from evalkit.models.shape import Shape
 from evalkit.models.source import Source
-from evalkit.stages.cost import first_look, traffic_summary
+from evalkit.stages.cost import first_look, priced_traffic
 from evalkit.stages.cost.capacity.traffic import build_traffic
-from evalkit.stages.cost.decision.summary import plain
 from evalkit.stages.quality.texts import CHARACTERS_PER_TOKEN
 from evalkit.stages.speed import own_prompts
 from evalkit.study import Variant
@@ -27,7 +27,8 @@ def describe(checked: Checked) -> dict[str, Any]:
     study, sources, log = checked.study, checked.lineup.sources, checked.log
     shapes = {name: _served_shape(source) for name, source in sources.items()}
     sizes = {each.name: _size_bytes(each, sources[each.name]) for each in study.variants if not each.endpoint}
-    candidates = plain(first_look(study, shapes, checked.demand, sizes))
+    look = first_look(study, shapes, checked.demand, sizes)
+    candidates = json.loads(look.to_json(orient="records", double_precision=15))
     served = {row["candidate"]: row for row in candidates}
     variants = [
         _variant(each, checked, served.get(f"{each.name}@{study.machine.name}", {}))
@@ -55,7 +56,7 @@ def describe(checked: Checked) -> dict[str, Any]:
         "traffic": {**asdict(summary), "notes": log.notes} if log and summary else None,
         "workload": {
             key: value
-            for key, value in traffic_summary(build_traffic(checked.demand)).items()
+            for key, value in priced_traffic(build_traffic(checked.demand)).dump().items()
             if key != "log"
         },
         "downloads": downloads,

@@ -48,10 +48,6 @@ class MeasuredBuild:
     def broken(self) -> bool:
         return bool(self.error) and not self.skipped
 
-    @property
-    def did_not_run(self) -> str:
-        return f"It did not run: {str(self.error).rstrip('.')}."
-
     @cached_property
     def tests(self) -> dict[str, LoadTestResult]:
         """By scenario."""

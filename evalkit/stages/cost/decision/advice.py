@@ -2,22 +2,23 @@
 
 import contextlib
 import math
-import re
 import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 
 from evalkit.core.errors import InputError
-from evalkit.core.units import parse_bytes, parse_duration_s, parse_fraction, show_usd
+from evalkit.core.findings import NOTHING, Finding, joined
+from evalkit.core.units import parse_bytes, parse_duration_s, parse_fraction
+from evalkit.run.decision import GATES
 from evalkit.stages.cost.capacity.sizing import saturated_rps
 from evalkit.stages.cost.decision import gates
 from evalkit.stages.cost.decision.outcomes import Outcome, size_fleet
+from evalkit.stages.cost.wording import advice as say
 from evalkit.study import build_study, parse_overrides
-from evalkit.study.offers import GateName
 
 Settings = dict[str, str]  # by dotted key, as --set takes them
 
@@ -33,15 +34,18 @@ _SHARES = _steps("%", 0.01, 100)
 _SIZES = [*_steps("MB", 1, 1000), *_steps("GB", 1, 10_000)]
 
 
-class Advice(NamedTuple):
-    text: str = ""
+class WayToPass(NamedTuple):
+    cure: Finding = NOTHING
     settings: str = ""  # `--set` words with which it passes; empty where no setting is enough
 
 
 class _Remedy(NamedTuple):
-    words: str  # a sentence, without its capital and its full stop
+    words: Finding
     settings: Settings
     priced: bool = True  # false where it stands for another machine or tariff, whose price is not known
+
+
+_NO_REMEDY = _Remedy(NOTHING, {})
 
 
 def _place(outcome: Outcome) -> str | None:
@@ -98,17 +102,8 @@ def _above(
     return [value for value in values if least < read(value) <= most]
 
 
-def _spaced(value: str) -> str:
-    """As the report writes a quantity. A study reads it the same with the space and without."""
-    return re.sub(r"(?<=\d)(?=[A-Za-z]+$)", " ", value)
-
-
-def _to(settings: Settings) -> str:
-    return " and ".join(f"{key} to {_spaced(value)}" for key, value in settings.items())
-
-
 def _raise(settings: Settings) -> _Remedy:
-    return _Remedy(f"raise {_to(settings)}", settings)
+    return _Remedy(say.raise_limits(settings), settings)
 
 
 def _most_replicas(outcome: Outcome) -> float:
@@ -138,7 +133,7 @@ def _latency(outcome: Outcome) -> _Remedy:
     }
     settings = dict.fromkeys(targets, _DURATIONS[-1])
     if not works(settings):
-        return _Remedy("", {})
+        return _NO_REMEDY
     for key, target_s in targets.items():
         others = {name: value for name, value in settings.items() if name != key}
         if works(others):
@@ -152,8 +147,8 @@ def _latency(outcome: Outcome) -> _Remedy:
 def _quality(outcome: Outcome) -> _Remedy:
     """The quality stage has tried each of these on its own row."""
     if not outcome.candidate.build:
-        return _Remedy("", {})
-    rows = gates.quality_rows(outcome.study, outcome.candidate, outcome.verdicts)
+        return _NO_REMEDY
+    rows = gates.quality_rows(outcome.candidate, outcome.verdicts)
     pairs = (
         setting.split("=") for setting in rows.loc[rows["verdict"] != "pass", "relax"].dropna() if setting
     )
@@ -163,8 +158,8 @@ def _quality(outcome: Outcome) -> _Remedy:
     settings = dict(loosest_last)
     with contextlib.suppress(InputError):  # the verdicts may be of other gates than the study's
         if settings and not _objects(_changed(outcome, settings), "quality"):
-            return _Remedy(f"loosen {_to(settings)}", settings)
-    return _Remedy("", {})
+            return _Remedy(say.loosen_gates(settings), settings)
+    return _NO_REMEDY
 
 
 def _errors(outcome: Outcome) -> _Remedy:
@@ -180,30 +175,25 @@ def _memory(outcome: Outcome) -> _Remedy:
     settings = (
         _raised(outcome, "memory", f"{place}.{'gpu_memory' if on_gpu else 'ram'}", sizes) if place else {}
     )
-    return _Remedy(
-        f"use a {'GPU' if on_gpu else 'machine'} with {_spaced(''.join(settings.values()))} of memory",
-        settings,
-        False,
-    )
+    return _Remedy(say.more_memory("".join(sizes), on_gpu), settings, False)
 
 
 def _availability(outcome: Outcome) -> _Remedy:
-    offer = outcome.candidate.offer
-    if offer.spot and not outcome.traffic.bulk:
-        return _Remedy(f"remove 'spot' from {offer.name}", {f"{_place(outcome)}.spot": "false"}, False)
+    if outcome.candidate.pricing.interruptible and not outcome.traffic.bulk:
+        return _Remedy(say.no_spot(outcome.candidate.offer.name), {f"{_place(outcome)}.spot": "false"}, False)
     longer = _above(_DURATIONS, parse_duration_s, outcome.study.availability.recovery_s or 0)
     return _raise(_raised(outcome, "availability", "availability.recovery", longer))
 
 
 def _capacity(outcome: Outcome) -> _Remedy:
     if not (job := outcome.traffic.bulk) or outcome.checks["capacity"].verdict != "fail":
-        return _Remedy("", {})
+        return _NO_REMEDY
     later = _above(_DURATIONS, parse_duration_s, 2 * outcome.candidate.cold_start_s.value, job.every_s)
     return _raise(_raised(outcome, "capacity", "workload.bulk.deadline", later[:1]))
 
 
 _REMEDIES: dict[str, Callable[[Outcome], _Remedy]] = {
-    "self_hosted_only": lambda _: _Remedy("set self_hosted_only to false", {"self_hosted_only": "false"}),
+    "self_hosted_only": lambda _: _Remedy(say.ALLOW_HOSTED, {"self_hosted_only": "false"}),
     "quality": _quality,
     "errors": _errors,
     "memory": _memory,
@@ -213,7 +203,7 @@ _REMEDIES: dict[str, Callable[[Outcome], _Remedy]] = {
 }
 
 
-def _remedies(outcome: Outcome) -> Iterator[tuple[str, _Remedy, Outcome]]:
+def _remedies(outcome: Outcome) -> Iterator[tuple[Finding, _Remedy, Outcome]]:
     """For each gate that objects: the user's own way out, a setting, and the outcome with all so far."""
     for gate, remedy_for in _REMEDIES.items():
         for _ in range(2):  # a spot machine may also be slow to recover
@@ -230,7 +220,7 @@ def _on_trust(outcome: Outcome) -> Settings:
     unmeasured = [
         gate
         for gate, check in outcome.checks.items()
-        if check.verdict != "pass" and check.unmeasured and gate in get_args(get_args(GateName)[0])
+        if check.verdict != "pass" and check.unmeasured and gate in GATES
     ]
     if not (unmeasured and (place := _place(outcome))):
         return {}
@@ -238,35 +228,23 @@ def _on_trust(outcome: Outcome) -> Settings:
     return settings if _changed(outcome, settings).verdict == "pass" else {}
 
 
-def _result(outcome: Outcome, priced: bool) -> str:
-    fleet = f"{outcome.replicas:,.0f} replica{'s' * (outcome.replicas > 1)}" if outcome.fleet else ""
-    price = f"for {show_usd(outcome.usd)} a month" if priced and np.isfinite(outcome.usd) else ""
-    terms = " ".join(filter(None, [fleet and f"with {fleet}", price]))
-    return f"It then passes{terms and f', {terms}'}."
-
-
-def advise(outcome: Outcome) -> Advice:
+def advise(outcome: Outcome) -> WayToPass:
     if outcome.verdict == "pass":
-        return Advice()
-    sentences, settings, priced, tried = [], Settings(), True, outcome
+        return WayToPass()
+    sentences, settings, priced, tried = list[Finding](), Settings(), True, outcome
     for cure, remedy, tried in _remedies(outcome):  # noqa: B007
         sentences.append(cure)
         if remedy.settings:
-            sentences.append(
-                f"Or {remedy.words}." if cure else f"{remedy.words[0].upper()}{remedy.words[1:]}."
-            )
+            sentences.append(say.advised(remedy.words, instead=bool(cure)))
             settings, priced = settings | remedy.settings, priced and remedy.priced
     if tried.verdict == "pass":
-        sentences.append(_result(tried, priced))
+        sentences.append(say.then_passes(tried.replicas, tried.usd if priced else np.nan))
     else:
         sentences += [
             check.cure for check in tried.checks.values() if check.verdict != "pass" and check.unmeasured
         ]
         trust = _on_trust(tried)
-        for gates_named in trust.values():
-            sentences.append(
-                f"Or take it on trust, with 'assume: {gates_named}' on {outcome.candidate.offer.name}."
-            )
+        sentences += [say.assume(assumed, outcome.candidate.offer.name) for assumed in trust.values()]
         settings = settings | trust if trust else {}
     words = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
-    return Advice(" ".join(dict.fromkeys(filter(None, sentences))), shlex.join(words))
+    return WayToPass(joined(dict.fromkeys(sentences)), shlex.join(words))

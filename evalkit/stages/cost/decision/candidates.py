@@ -1,14 +1,19 @@
-"""Each variant on each offer, with all that is known of it whatever the traffic's rate."""
+"""Which variants go with which offers, and all that is known of each pair whatever the traffic's rate."""
 
+import json
+import re
+import shlex
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
+from evalkit.core.findings import NOTHING, Finding
 from evalkit.core.stats import UNKNOWN, Interval
-from evalkit.core.units import show_number
 from evalkit.inputs.demand import Demand
 from evalkit.inputs.llama_bench import LlamaBench
+from evalkit.run import Manifest
 from evalkit.stages.cost.capacity.builds import MeasuredBuild
 from evalkit.stages.cost.capacity.engines import MEASURES, PERCENTILES, ContextLimit, Service, StepEngine
 from evalkit.stages.cost.capacity.fitting import fit_llama_bench
@@ -16,17 +21,11 @@ from evalkit.stages.cost.capacity.hardware import Mismatch, gpu_of, mismatch
 from evalkit.stages.cost.capacity.memory import MemoryFit, fit_memory
 from evalkit.stages.cost.capacity.projection import project_cpu, project_gpu
 from evalkit.stages.cost.capacity.traffic import Traffic
+from evalkit.stages.cost.pricing import BilledTokens, Pricing, pricing_of
 from evalkit.stages.cost.pricing.listings import Offers, price_note
-from evalkit.study import Offer
-
-_UNMEASURED = "Its speed has not been measured."
-
-
-class Usage(NamedTuple):
-    """A hosted endpoint's own token counts on answers of natural length."""
-
-    input_tokens: np.ndarray | None  # None where the workload's are not those of the prompts
-    output_tokens: np.ndarray
+from evalkit.stages.cost.wording import gates as say
+from evalkit.stages.cost.wording.caveats import declared_speed_unused
+from evalkit.study import Offer, Study
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,24 +37,32 @@ class Candidate:
     context: ContextLimit
     memory: MemoryFit | None = None
     service: Service | None = field(default=None, repr=False)
-    no_service: str = ""  # why not, as a sentence
+    no_service: Finding = NOTHING  # why not
     replicas_per_machine: int = 1
     usable: float = 1.0  # of the service's capacity: less on a burstable plan or a share of a machine
     cold_start_s: Interval = UNKNOWN
     recovery_s: Interval = UNKNOWN
     timed_ms: dict[tuple[str, int], Interval] = field(default_factory=dict)  # of a hosted endpoint
-    usage: Usage | None = field(default=None, repr=False)
+    usage: BilledTokens | None = field(default=None, repr=False)
     mismatch: Mismatch | None = None  # between the machine that was measured and its listing
-    notes: tuple[str, ...] = ()
-    command: str | None = None  # that would measure an estimated one
+    notes: tuple[Finding, ...] = ()
+    command: str = ""  # that would measure an estimated one
 
     @property
     def variant(self) -> str | None:
         return self.build.variant.name if self.build else self.offer.variant
 
+    @cached_property
+    def pricing(self) -> Pricing:
+        return pricing_of(self.offer, self.cold_start_s.value, self.context, self.usage)
+
+    @property
+    def hosted(self) -> bool:
+        return self.pricing.hosted
+
     @property
     def evidence(self) -> str | None:
-        if self.offer.by_the_token:
+        if self.hosted:
             return "measured" if self.usage else "declared"
         return "declared" if self.offer.capacity_rps else self.service.evidence if self.service else None
 
@@ -71,45 +78,44 @@ def _hosted(candidate: Candidate, build: MeasuredBuild, demand: Demand) -> Candi
     usage = None
     if (answers := demand.own_answers) and demand.variant == build.variant.name:
         own_inputs = answers.input_tokens if demand.origins["input_tokens"] == "prompts" else None
-        usage = Usage(own_inputs, answers.output_tokens)
+        usage = BilledTokens(own_inputs, answers.output_tokens)
     return replace(candidate, service=None, timed_ms=timed_ms, usage=usage)
 
 
-def _projected(build: MeasuredBuild, offer: Offer, memory: MemoryFit | None) -> Service | str:
+def _projected(build: MeasuredBuild, offer: Offer, memory: MemoryFit | None) -> Service | Finding:
     """The variant's speed on hardware that it was not run on, or why there is no estimate."""
     if not (build.shape and build.weights_bytes and memory):
-        return "The model's size is unknown, so no speed is projected."
+        return say.SIZE_UNKNOWN
     if memory.most_slots == 0:
-        return "It does not fit on one device, so no speed is projected."
+        return say.FITS_NO_DEVICE
     if offer.has_gpu:
         if not (gpu := gpu_of(offer)):
-            return f"The speed of {offer.gpu or 'its GPU'} is unknown. Give 'memory_bandwidth' and 'tflops'."
+            return say.gpu_unknown(offer.gpu)
         if build.variant.runtime != "llama.cpp":
-            return "Only llama.cpp's speed is projected onto GPUs."
+            return say.NOT_PROJECTED
         return project_gpu(gpu, build.shape, build.weights_bytes, build.context, int(memory.most_slots))
     if build.service and isinstance(engine := build.service.likely, StepEngine) and not build.on_gpu:
         sweep = build.speed[build.speed["scenario"] == "thread_sweep"]
         if service := project_cpu(offer, engine, sweep, build.threads, build.weights_bytes, memory.slots):
             return service._replace(longest_tokens=build.service.longest_tokens)
-    return "An estimate for another CPU needs the thread sweep of a run on a CPU (speed.sweeps)."
+    return say.NO_THREAD_SWEEP
 
 
-def _benched(bench: LlamaBench, build: MeasuredBuild | None, context: ContextLimit) -> Service | str:
+def _benched(bench: LlamaBench, build: MeasuredBuild | None, context: ContextLimit) -> Service | Finding:
     if build and build.shape and not 0.8 < bench.parameters / build.shape.parameters < 1.25:
-        theirs, ours = (show_number(count / 1e6) for count in (bench.parameters, build.shape.parameters))
-        return f"llama-bench timed a model of {theirs}M parameters, and this one has {ours}M."
+        return say.benched_another_model(bench.parameters, build.shape.parameters)
     return fit_llama_bench(bench, context)
 
 
-def _service(candidate: Candidate, offers: Offers) -> Service | str:
+def _service(candidate: Candidate, offers: Offers) -> Service | Finding:
     offer, build = candidate.offer, candidate.build
     if offer.llama_bench:
         return _benched(offers.benches[offer.name], build, candidate.context)
     if build and candidate.measured_here:
-        return build.did_not_run if build.error else build.service or _UNMEASURED
+        return say.did_not_run(build.error) if build.error else build.service or say.SPEED_UNMEASURED
     if build and not offer.capacity_rps and (offer.has_gpu or offer.vcpus):
         return _projected(build, offer, candidate.memory)
-    return _UNMEASURED
+    return say.SPEED_UNMEASURED
 
 
 def _usable(candidate: Candidate) -> float:
@@ -121,7 +127,7 @@ def _usable(candidate: Candidate) -> float:
     return share * (offer.cpu_baseline or 1.0)
 
 
-def make_candidate(
+def _candidate(
     offer: Offer, build: MeasuredBuild | None, here: bool, offers: Offers, traffic: Traffic
 ) -> Candidate:
     """`here` says that the build was measured on this very offer."""
@@ -129,23 +135,24 @@ def make_candidate(
     ran = bool(build and here and not build.variant.endpoint)
     if build and ran and build.service and (offer.capacity_rps or offer.llama_bench):
         offer = offer.model_copy(update={"capacity_rps": None, "llama_bench": None})
-        notes.append(f"It was measured on {offer.name}, so the speed that the offer gives is not used.")
+        notes.append(declared_speed_unused(offer.name))
     variant = build.variant.name if build else offer.variant
     name = f"{variant}@{offer.name}" if variant else offer.name
     traffic, context = traffic.of(variant), build.context if build else ContextLimit()
-    if build and build.uncut_context and offer.by_the_token:  # a hosted API has no slots to size
+    hosted = pricing_of(offer).hosted
+    if build and build.uncut_context and hosted:  # a hosted API has no slots to size
         context = build.uncut_context
     candidate = Candidate(name, offer, build, here, context, notes=tuple(notes))
-    if build and not offer.by_the_token:
+    if build and not hosted:
         longest = traffic.lengths.served(context).longest_tokens
         memory = fit_memory(build, offer, traffic.demand.study.speed, longest, here)
         candidate = replace(candidate, memory=memory, mismatch=mismatch(build, offer) if here else None)
 
     service = _service(candidate, offers)
-    engine = None if isinstance(service, str) else service.likely
+    engine = None if isinstance(service, Finding) else service.likely
     if engine and not engine.writes_answers and traffic.lengths.served(context).output_tokens > 1:
-        service = "No answer of more than one token was timed. Measure it again with this workload."
-    if isinstance(service, str):
+        service = say.NO_ANSWERS_TIMED
+    if isinstance(service, Finding):
         candidate = replace(candidate, no_service=service)
     else:
         candidate = replace(candidate, service=service)
@@ -161,5 +168,87 @@ def make_candidate(
     if build and here and build.drilled:  # also if it did not recover: no cold start makes up for that
         recovery = build.figure("failover", "recovery_s")
     candidate = replace(candidate, cold_start_s=cold_start, recovery_s=recovery)
-    hosted = build and build.variant.endpoint and offer.by_the_token
-    return _hosted(candidate, build, traffic.demand) if build and hosted else candidate
+    if build and build.variant.endpoint and hosted:
+        return _hosted(candidate, build, traffic.demand)
+    return candidate
+
+
+def _machines(offers: Offers, builds: list[MeasuredBuild]) -> dict[str, Offer]:
+    """The offer of each machine that was run on. A merged run lists all but the first among its offers."""
+    names = list(dict.fromkeys(build.machine for build in builds))
+    listed = {offer.name: offer for offer in (offers.machine, *offers.others)}
+    if offers.machine.name not in names:  # renamed since it was measured
+        listed |= dict.fromkeys([name for name in names if name not in listed][:1], offers.machine)
+    return {name: listed.get(name) or Offer(name=name) for name in names}
+
+
+def pair_up(study: Study, offers: Offers, builds: list[MeasuredBuild], traffic: Traffic) -> list[Candidate]:
+    """Each measured machine with the variants that ran on it, the other offers, then unpriced endpoints."""
+    machines = _machines(offers, builds)
+    pairs: list[tuple[Offer, MeasuredBuild | None, bool]] = []
+    for build in builds:
+        offer = machines[build.machine]
+        if offer.variant == build.variant.name or not (offer.variant or build.variant.endpoint):
+            pairs.append((offer, build, True))
+
+    # Of a variant's builds, the one that stands for it elsewhere: timed if any was, and on a CPU if any was.
+    sources = {
+        variant.name: min(
+            (build for build in builds if build.variant is variant),
+            key=lambda build: (
+                not build.service,
+                build.on_gpu,
+                machines[build.machine] is not offers.machine,
+            ),
+        )
+        for variant in study.variants
+    }
+    local = [build for build in sources.values() if not build.variant.endpoint]
+    for offer in (offer for offer in offers.others if offer.name not in machines):
+        if offer.variant in sources:
+            source = sources[offer.variant]
+            pairs.append((offer, source, bool(source.variant.endpoint)))
+        elif local and _is_hardware(offer):
+            pairs += [(offer, build, False) for build in local]
+        else:
+            pairs.append((offer, None, False))
+
+    candidates = [_candidate(*pair, offers, traffic) for pair in pairs]
+    priced = {build for _, build, _ in pairs}
+    for build in builds:
+        if build.variant.endpoint and build not in priced:
+            unpriced = _candidate(Offer(name=build.machine), build, True, offers, traffic)
+            if machines[build.machine] is offers.machine:
+                unpriced = replace(unpriced, name=build.variant.name, offer=Offer(name=build.variant.name))
+            candidates.append(unpriced)
+    return candidates
+
+
+def _is_hardware(offer: Offer) -> bool:
+    """Whether it describes a machine that any variant could be put on."""
+    sized = offer.has_gpu or offer.vcpus or offer.ram_bytes
+    return bool(sized) and not (offer.capacity_rps or pricing_of(offer).hosted)
+
+
+def measuring_command(study: Study, offer: Offer, manifest: Manifest) -> str:
+    """The command that repeats the run, changed for the offer's hardware.
+
+    Offers that name an endpoint stay, since their token prices are what caps its spending.
+    """
+    given = next(entry for entry in study.offers if entry.name == offer.name).dump()
+    endpoints = {variant.name for variant in study.variants if variant.endpoint}
+    device = "cuda" if offer.has_gpu else "cpu"
+    there = {
+        "machine": json.dumps({key: value for key, value in given.items() if key != "variant"}),
+        "offers": json.dumps([entry.dump() for entry in study.offers if entry.variant in endpoints]),
+        "device": device,
+    }
+    file, *options = shlex.split(manifest.command or "evalkit run STUDY")[2:]
+    given_before = (value for option, value in pairwise(options) if option == "--set")  # so without --ray
+    earlier = [setting for setting in given_before if re.split("[.=]", setting)[0] not in there]
+    if file not in ("STUDY", manifest.request and manifest.request.study_file):
+        # The run's own copy of the study, in which every variant has its device.
+        local = (place for place, variant in enumerate(study.variants) if not variant.endpoint)
+        there |= {f"variants.{place}.device": device for place in local}
+    settings = [*earlier, *(f"{key}={value}" for key, value in there.items())]
+    return shlex.join(["evalkit", "run", file, *(word for each in settings for word in ("--set", each))])

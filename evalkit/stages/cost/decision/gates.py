@@ -1,37 +1,40 @@
 """The gates. Each gives None where it does not apply, and a pass only on evidence."""
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from evalkit.core.units import show_bytes, show_duration, show_share
-from evalkit.inputs.sizes import context_for
-from evalkit.stages.cost.capacity.engines import Percentiles
+from evalkit.core.findings import NOTHING, Finding, joined
+from evalkit.inputs.sizes import context_for, long_request
+from evalkit.run.findings import StoredFindings
+from evalkit.stages.cost.capacity.engines import Ints, Percentiles, Service
 from evalkit.stages.cost.capacity.load_tests import NEAR, Failures, LoadTestResult, Miss
-from evalkit.stages.cost.capacity.sizing import SIMULATED_REQUESTS, idle_latency, misses
-from evalkit.stages.cost.capacity.traffic import Traffic
+from evalkit.stages.cost.capacity.sizing import (
+    SIMULATED_REQUESTS,
+    Fleet,
+    idle_latency,
+    misses,
+    with_cold_starts,
+)
+from evalkit.stages.cost.capacity.traffic import Lengths, Traffic
 from evalkit.stages.cost.decision.candidates import Candidate
-from evalkit.stages.cost.decision.timed_lengths import Gap
-from evalkit.stages.cost.wording.capacity import show_rate
+from evalkit.stages.cost.wording import gates as say
 from evalkit.study import Study
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 
-_ESTIMATED = "Its speed is only estimated."
-_AS_ENDPOINT = "Measure it as an endpoint variant."
-_RUN_THERE = "Run the study there."
-_TIME_IT = "Run the speed stage."
-_TIME_LONGER = "Time it for longer, with a larger speed.budget."
-_MEND = "Mend that and run it again."
 _FAULTS = ("weak_reference", "not_finite")  # of the reference, which no margin concerns
-_WORDS = {"ttft_ms": "time to first token", "tpot_ms": "time per token", "latency_ms": "latency"}
+_MODELLED = 2.0  # how far a model of time by length is trusted beyond what it was fitted to
+_SIDES = ("input", "output")
+_SLACK = (16, 2)  # tokens: a chat template, and an answer's end
 
 
 class Check(NamedTuple):
     verdict: Verdict
-    reason: str = ""
-    cure: str = ""  # what the user would have to do. A setting that would do instead is found by `advice`.
+    reason: Finding = NOTHING
+    cure: Finding = NOTHING  # what the user would have to do; `advice` finds a setting that would do instead
     miss: float = np.inf  # of a failed gate: the figure over its limit
     unmeasured: bool = False  # nothing was measured that speaks against it, so `assume` may stand in
     assumed: bool = False
@@ -40,16 +43,37 @@ class Check(NamedTuple):
 PASS = Check("pass")
 
 
-def _unmeasured(reason: str, cure: str) -> Check:
+class LengthGap(NamedTuple):
+    """Timings count only near the lengths that were timed, and the workload's are not."""
+
+    reason: Finding
+    longer: bool  # the workload's requests are the longer ones, so the timings flatter it
+
+
+def _unmeasured(reason: Finding, cure: Finding = NOTHING) -> Check:
     return Check("inconclusive", reason, cure, unmeasured=True)
 
 
-def quality_rows(study: Study, candidate: Candidate, verdicts: pd.DataFrame) -> pd.DataFrame:
+def with_findings(verdicts: pd.DataFrame, findings: StoredFindings) -> pd.DataFrame:
+    """gates.csv as the quality gate reads it: with the columns that an older one lacks, and sentences as findings."""
+    rows = verdicts.reindex(columns=verdicts.columns.union(["reason", "cause", "cure", "relax"]))
+    for column in ("reason", "cure"):
+        rows[column] = pd.Series([findings.of(cell) for cell in rows[column]], rows.index, dtype=object)
+    return rows
+
+
+def _told(rows: pd.DataFrame) -> tuple[Finding, Finding]:
+    """The first row's reason, and every cure."""
+    first = next(rows.itertuples())
+    reason = first.reason or say.bare_verdict(first.metric, first.set, first.verdict)
+    return reason, joined(dict.fromkeys(rows["cure"]))
+
+
+def quality_rows(candidate: Candidate, verdicts: pd.DataFrame) -> pd.DataFrame:
     """The rows of gates.csv that bear on it: its own machine's if it was scored there, else every machine's."""
     assert candidate.build
     build = candidate.build
-    rows = verdicts.reindex(columns=verdicts.columns.union(["reason", "cause", "cure", "relax"]))
-    rows = rows[rows["variant"] == build.variant.name]
+    rows = verdicts[verdicts["variant"] == build.variant.name]
     if candidate.measured_here and (rows["machine"] == build.machine).any():
         return rows[rows["machine"] == build.machine]
     elsewhere = rows.groupby("machine")["cause"].transform(lambda causes: (causes != "unmeasured").any())
@@ -64,36 +88,30 @@ def quality(study: Study, candidate: Candidate, verdicts: pd.DataFrame) -> Check
     if not (study.model or study.variants):
         return None
     if not (build := candidate.build):
-        return _unmeasured("The quality of its model has not been measured.", _AS_ENDPOINT)
-    name, rows = build.variant.name, quality_rows(study, candidate, verdicts)
+        return _unmeasured(say.MODEL_UNSCORED, say.AS_ENDPOINT)
+    name, rows = build.variant.name, quality_rows(candidate, verdicts)
     asked = {
         (gate.set, gate.metric) for gate in study.gates if name != study.reference or gate.within is None
     }
     scored = list(zip(rows["set"], rows["metric"], strict=True))
     if name == study.reference:
         rows = rows[np.array([key in asked for key in scored], bool) | rows["cause"].isin(_FAULTS)]
-
-    def told(rows: pd.DataFrame) -> tuple[str, str]:
-        row = rows.iloc[0]
-        plain = f"{row['metric']} on {row['set']}: {row['verdict']}."
-        return row["reason"] if pd.notna(row["reason"]) else plain, " ".join(rows["cure"].dropna().unique())
-
     if len(failed := rows[rows["verdict"] == "fail"]):
         hopeless = failed[failed["relax"].isna()]  # no other margin would pass it
-        return Check("fail", told(failed)[0], told(hopeless)[1] if len(hopeless) else "")
-    if build.broken:
-        return Check("inconclusive", build.did_not_run, _MEND)
+        return Check("fail", _told(failed)[0], joined(dict.fromkeys(hopeless["cure"])))
+    if build.error and build.broken:
+        return Check("inconclusive", say.did_not_run(build.error), say.MEND)
     unsettled = rows[rows["verdict"] != "pass"]
     if len(doubted := unsettled[unsettled["cause"] != "unmeasured"]):
-        return Check("inconclusive", *told(doubted))
+        return Check("inconclusive", *_told(doubted))
     if len(unsettled):
-        return _unmeasured(*told(unsettled))
+        return _unmeasured(*_told(unsettled))
     if asked - set(scored) or (rows.empty and name != study.reference):
-        return _unmeasured(f"The quality of {name} has not been measured.", "Run the quality stage.")
+        return _unmeasured(say.unscored(name), say.SCORE_IT)
     scored_here = candidate.measured_here and build.machine in set(rows["machine"])
     if not scored_here and (asked or name != study.reference):
-        reason = f"{name} passed on {rows['machine'].iloc[0]}, but was not scored on {candidate.offer.name}."
-        return _unmeasured(reason, _RUN_THERE)
+        reason = say.scored_elsewhere(name, rows["machine"].iloc[0], candidate.offer.name)
+        return _unmeasured(reason, say.RUN_THERE)
     return PASS
 
 
@@ -113,29 +131,21 @@ def errors(study: Study, candidate: Candidate, traffic: Traffic, failures: Failu
     )
     if likely <= limit:
         return PASS
-    reasons, cures = [], []
-    if too_long:
-        reasons.append(
-            f"{show_share(too_long)} of requests are longer than its context of {candidate.context.tokens:,} tokens"
-        )
-        cures.append(_longer_context(study, candidate, traffic))
-    if failures.failed:
-        reasons.append(f"{failures.failed:,} of {failures.sent:,} timed requests failed")
-        cures.append(
-            "Find out why requests fail, from the errors in records/requests.parquet, and run it again."
-        )
-    reason = f"{' and '.join(reasons)}, and slo.error_rate allows {show_share(limit)}"
-    if least > limit:
-        return Check("fail", f"{reason}.", " ".join(cures), likely / limit if limit else np.inf)
-    return Check("inconclusive", f"{reason}: too few to tell.", _TIME_LONGER)
+    settled = least > limit
+    reason = say.too_many_errors(too_long, candidate.context.tokens, *failures, limit, settled)
+    if not settled:
+        return Check("inconclusive", reason, say.TIME_LONGER)
+    cures = [_longer_context(candidate, traffic)] if too_long else []
+    cures += [say.FIND_ERRORS] if failures.failed else []
+    return Check("fail", reason, joined(cures), likely / limit if limit else np.inf)
 
 
-def _longer_context(study: Study, candidate: Candidate, traffic: Traffic) -> str:
+def _longer_context(candidate: Candidate, traffic: Traffic) -> Finding:
     assert candidate.build
     shape, needed = candidate.build.shape, int(np.add(*traffic.lengths.take(slice(None))).max())
     if shape and needed <= shape.context:
-        return f"Run it with speed.context={min(context_for(needed), shape.context)}."
-    return "Shorten the requests, or use a model or a server with a longer context."
+        return say.longer_context(min(context_for(needed), shape.context))
+    return say.SHORTEN_OR_REPLACE
 
 
 def memory(candidate: Candidate) -> Check | None:
@@ -144,98 +154,137 @@ def memory(candidate: Candidate) -> Check | None:
         return None
     if fit.needed_bytes <= fit.available_bytes:
         return PASS
-    needs = f"It needs {show_bytes(fit.needed_bytes)} for {fit.slots} x {fit.context:,} tokens"
-    available = show_bytes(fit.available_bytes)
+    sizes = fit.needed_bytes, fit.slots, fit.context, fit.available_bytes
     if fit.needed_bytes <= fit.available_bytes * offer.gpus:
-        reason = f"{needs}, so it would span GPUs of {available} each. That is not projected."
-        return _unmeasured(reason, _AS_ENDPOINT)
+        return _unmeasured(say.spans_gpus(*sizes), say.AS_ENDPOINT)
     if fit.evidence != "measured" and "memory" in offer.assume:
-        return _unmeasured(f"{needs} by estimate, and has {available}.", "")
-    cure = f"It would fit in a run with speed.slots={fit.most_slots}." if fit.most_slots else ""
-    if cure and candidate.context.generates and fit.context > 256:
-        cure += " A lower speed.context needs less too, and rejects the longest requests."
-    return Check("fail", f"{needs}, and has {available}.", cure, fit.needed_bytes / fit.available_bytes)
+        return _unmeasured(say.too_large(*sizes, estimated=True))
+    shrinks = candidate.context.generates and fit.context > 256
+    cure = say.fewer_slots(fit.most_slots, shrinks) if fit.most_slots else NOTHING
+    return Check("fail", say.too_large(*sizes, estimated=False), cure, fit.needed_bytes / fit.available_bytes)
 
 
-def _against(key: tuple[str, int], figure_ms: float, targets: Percentiles) -> str:
-    figure, target = show_duration(figure_ms / 1000), show_duration(targets[key] / 1000)
-    return f"p{key[1]} {_WORDS[key[0]]} is {figure}, against a target of {target}"
+def length_gap(candidate: Candidate, lengths: Lengths, targets: Percentiles) -> LengthGap | None:
+    sample = lengths.sample(candidate.context)
+    if not len(sample[0]):
+        return None
+    if candidate.hosted:
+        return _gap_to_timings(candidate, sample, targets) if candidate.measured_here else None
+    service = candidate.service
+    if service is None or service.evidence == "estimated":
+        return None
+    return _gap_to_model(service, sample, max([95, *(percent for _, percent in targets)]))
 
 
-def too_slow(when: str, found: Percentiles, targets: Percentiles) -> Check | None:
+def _gap_to_model(service: Service, sample: tuple[Ints, Ints], percent: int) -> LengthGap | None:
+    if not (swept := service.swept):
+        long = long_request(np.add(*sample), percent)
+        if long <= _MODELLED * service.longest_tokens + sum(_SLACK):
+            return None
+        return LengthGap(say.longer_than_timed("both", long, service.longest_tokens), True)
+    for side, tokens, longest, slack in zip(_SIDES, sample, swept.longest, _SLACK, strict=True):
+        if (long := long_request(tokens, percent)) > _MODELLED * longest + slack:
+            return LengthGap(say.longer_than_timed(side, long, longest), True)
+    # Prompts and answers gain differently from batching, so a sweep holds only for a like mix of the two.
+    for side, tokens, mean, slack in zip(_SIDES, sample, swept.mean or (), _SLACK, strict=False):
+        if max(tokens.mean(), mean) > _MODELLED * min(tokens.mean(), mean) + slack:
+            return LengthGap(say.swept_at_other_lengths(side, tokens.mean(), mean), True)
+    return None
+
+
+def _gap_to_timings(
+    candidate: Candidate, sample: tuple[Ints, Ints], targets: Percentiles
+) -> LengthGap | None:
+    """A hosted API has no model, so its percentiles must come from a like mix of lengths."""
+    assert candidate.build
+    timed = [test.sizes for test in candidate.build.tests.values() if test.scenario != "natural"]
+    sizes = np.concatenate([np.empty((0, 2)), *timed])
+    gaps = []
+    for measure, percent in (targets or {("latency_ms", 95): 0}) if len(sizes) else ():
+        spare = min(percent, 100 - percent) / 2  # a few requests give a percentile of length only roughly
+        for side in range(1 if measure == "ttft_ms" else 2):
+            ours = float(np.percentile(sample[side], percent, method="inverted_cdf"))
+            low, high = np.percentile(
+                sizes[:, side], [percent - spare, percent + spare], method="inverted_cdf"
+            )
+            longer = ours > NEAR * high + _SLACK[side]
+            if longer or low > NEAR * ours + _SLACK[side]:
+                reason = say.timed_at_other_lengths(_SIDES[side], ours, high if longer else low)
+                gaps.append(LengthGap(reason, bool(longer)))
+    return max(gaps, key=lambda gap: gap.longer, default=None)
+
+
+def _too_slow(when: Finding, found: Percentiles, targets: Percentiles) -> Check | None:
     """A failure that names every figure over its target, the one that is furthest over first."""
     if not (over := misses(found, targets)):
         return None
-    reason = "; ".join(_against(key, figure_ms, targets) for key, figure_ms in over.items())
-    return Check("fail", f"{when}, {reason}.", "", max(over[key] / targets[key] for key in over))
+    reason = say.too_slow(when, [(key, time_ms, targets[key]) for key, time_ms in over.items()])
+    return Check("fail", reason, miss=max(over[key] / targets[key] for key in over))
 
 
-def _missed(miss: Miss, targets: Percentiles) -> str:
-    load = f"At {show_rate(miss.test.offered_rps)}" if miss.test.offered_rps else "One at a time"
-    target = f"the {show_duration(targets[miss.key] / 1000)} target for p{miss.key[1]} {_WORDS[miss.key[0]]}"
-    return f"{load}, {miss.over:,} of {miss.of:,} real requests missed {target}"
+def _missed(miss: Miss, targets: Percentiles, unforeseen: bool) -> Finding:
+    rps, target_ms = miss.test.offered_rps, targets[miss.key]
+    return say.missed_in_test(rps, miss.over, miss.of, miss.key, target_ms, unforeseen)
 
 
-def retime(candidate: Candidate) -> str:
+def _retime(candidate: Candidate) -> Finding:
     if candidate.offer.llama_bench:
-        return "Run llama-bench at these lengths."
-    cure = "Run the speed stage at these lengths, with a speed.budget that has time for them."
-    served = candidate.build and candidate.build.variant.endpoint
-    return f"{cure} If the server ends its answers early, name a set as workload.prompts." if served else cure
+        return say.BENCH_AGAIN
+    return say.time_at_these_lengths(bool(candidate.build and candidate.build.variant.endpoint))
 
 
 def _timed_latency(candidate: Candidate, targets: Percentiles, tests: list[LoadTestResult]) -> Check:
     timed = candidate.timed_ms
     if misses({key: figure.low for key, figure in timed.items()}, targets):
-        return too_slow("As measured", {key: figure.value for key, figure in timed.items()}, targets) or PASS
+        likely = {key: figure.value for key, figure in timed.items()}
+        return _too_slow(say.AS_MEASURED, likely, targets) or PASS
     if miss := next(filter(None, (test.miss(targets) for test in tests)), None):
-        return Check("fail", f"{_missed(miss, targets)}.")
+        return Check("fail", _missed(miss, targets, unforeseen=False))
     for key, target in targets.items():
         if key[0] == "tpot_ms" and not candidate.context.generates:
             continue
         if key not in timed:
-            reason = f"Too few requests were timed for p{key[1]} {_WORDS[key[0]]}."
             spotless = not any(test.over(key, target) for test in tests)
-            return Check("inconclusive", reason, _TIME_LONGER, unmeasured=spotless)
+            return Check("inconclusive", say.too_few_timed(key), say.TIME_LONGER, unmeasured=spotless)
         if not timed[key].high <= target:
-            reason = f"Its {_against(key, timed[key].value, targets)}: too close to tell."
-            return Check("inconclusive", reason, _TIME_LONGER)
+            return Check("inconclusive", say.timed_too_close(key, timed[key].value, target), say.TIME_LONGER)
     return PASS
 
 
 def _simulated_latency(candidate: Candidate, traffic: Traffic, targets: Percentiles) -> Check:
     """Replicas can remove all queueing, so the question is whether an idle one is fast enough."""
     if not (service := candidate.service):
-        reason = "Its latency has not been measured." if candidate.evidence else candidate.no_service
+        reason = say.LATENCY_UNMEASURED if candidate.evidence else candidate.no_service
         if candidate.measured_here:
-            return _unmeasured(reason, _MEND if candidate.build and candidate.build.error else _TIME_IT)
-        return _unmeasured(reason, _RUN_THERE if candidate.build else _AS_ENDPOINT)
+            return _unmeasured(reason, say.MEND if candidate.build and candidate.build.error else say.TIME_IT)
+        return _unmeasured(reason, say.RUN_THERE if candidate.build else say.AS_ENDPOINT)
     size, estimated = SIMULATED_REQUESTS[service.evidence], service.evidence == "estimated"
     likely, slow, fast = (idle_latency(engine, traffic, size) for engine in service.engines)
     if misses(fast, targets):
-        when = "Even on an idle replica" + (", by estimate" if estimated else "")
-        return too_slow(when, likely, targets) or too_slow(when, fast, targets) or PASS
+        when = say.when_idle(estimated)
+        return _too_slow(when, likely, targets) or _too_slow(when, fast, targets) or PASS
     for key in misses(slow, targets):
-        ends = " to ".join(show_duration(end[key] / 1000) for end in (fast, slow))
-        reason = f"On an idle replica, {_against(key, likely[key], targets)}, but it may be {ends}."
-        return Check("inconclusive", reason, _RUN_THERE if estimated else _TIME_LONGER, unmeasured=estimated)
-    return _unmeasured(_ESTIMATED, "") if estimated else PASS
+        reason = say.idle_too_close(key, likely[key], targets[key], fast[key], slow[key])
+        return Check(
+            "inconclusive", reason, say.RUN_THERE if estimated else say.TIME_LONGER, unmeasured=estimated
+        )
+    return _unmeasured(say.ESTIMATED) if estimated else PASS
 
 
 def latency(
-    study: Study, candidate: Candidate, traffic: Traffic, tests: list[LoadTestResult], gap: Gap | None
+    study: Study, candidate: Candidate, traffic: Traffic, tests: list[LoadTestResult], gap: LengthGap | None
 ) -> Check | None:
     """Timings of shorter requests than the workload's can fail it, and those of longer ones can pass it."""
     if not (targets := study.slo.targets_ms):
         return None
-    if candidate.offer.by_the_token and candidate.measured_here:
+    if candidate.hosted and candidate.measured_here:
         check = _timed_latency(candidate, targets, tests)
     else:
         check = _simulated_latency(candidate, traffic, targets)
     if not gap or check.verdict == ("fail" if gap.longer else "pass"):
         return check
     unopposed = check.verdict == "pass" or check.unmeasured
-    return Check("inconclusive", gap.reason, retime(candidate), unmeasured=unopposed)
+    return Check("inconclusive", gap.reason, _retime(candidate), unmeasured=unopposed)
 
 
 def under_load(
@@ -248,70 +297,81 @@ def under_load(
         if 0 < test.offered_rps <= NEAR * replica_rps and (
             miss := test.miss(targets, candidate.service.likely)
         ):
-            reason = f"{_missed(miss, targets)}, which the simulation did not foresee."
-            return Check(
-                "inconclusive", reason, "Time it again on an idle machine, or with a lower max_utilization."
-            )
+            return Check("inconclusive", _missed(miss, targets, unforeseen=True), say.TIME_WHEN_IDLE)
     return None
+
+
+def from_cold(
+    study: Study, candidate: Candidate, traffic: Traffic, fleet: Fleet, share: float
+) -> Check | None:
+    """None if the waits of this `share` of requests keep within the targets, also after the longest start."""
+    targets, (start_s, *ends_s) = study.slo.targets_ms, candidate.cold_start_s
+    if np.isnan(start_s):
+        return _unmeasured(say.cold_start_unknown(share), say.give_cold_start(candidate.offer.name))
+
+    def latency_ms(cold_start_s: float) -> Percentiles:
+        cold = replace(candidate.pricing, cold_start_s=cold_start_s).cold_starts(fleet, traffic)
+        assert cold
+        return with_cold_starts(candidate.service, traffic, fleet.serving, cold)
+
+    likely, short, long = map(latency_ms, np.nan_to_num([start_s, *ends_s], nan=start_s))
+    if misses(short, targets) and (failure := _too_slow(say.when_cold(share), likely, targets)):
+        return failure._replace(cure=say.STAY_UP)
+    return Check("inconclusive", say.cold_too_close(share), say.STAY_UP) if misses(long, targets) else None
 
 
 def availability(study: Study, candidate: Candidate, traffic: Traffic) -> Check | None:
     """Capacity after a failure is bought by adding a machine, so only recovery can fail."""
-    offer, wanted = candidate.offer, study.availability
-    if offer.spot and not traffic.bulk:
-        return Check("fail", "A spot machine can be taken away at any time, so it serves only bulk jobs.")
-    if not (wanted.recovery_s or wanted.after_failure):
+    target_s = study.availability.recovery_s
+    if candidate.pricing.interruptible and not traffic.bulk:
+        return Check("fail", say.SPOT)
+    if not (target_s or study.availability.after_failure):
         return None
-    if offer.by_the_token:
-        return _unmeasured("A hosted API's availability has not been measured.", "Read its service terms.")
-    if not wanted.recovery_s:
+    if candidate.hosted:
+        return _unmeasured(say.API_UNMEASURED, say.READ_TERMS)
+    if not target_s:
         return PASS
     value, low, high = candidate.recovery_s
     if np.isnan(value) and candidate.measured_here and candidate.build and candidate.build.drilled:
-        reason = "It gave no answer between its crash and the end of the failover drill."
-        return Check("inconclusive", reason, "Read its log under logs/, and run the drill again.")
+        return Check("inconclusive", say.NEVER_RECOVERED, say.DRILL_AGAIN)
     if np.isnan(value):
-        return _unmeasured("Its cold start has not been measured.", "Give its 'cold_start'.")
-    reason = (
-        f"It takes {show_duration(value)} to recover, against a target of {show_duration(wanted.recovery_s)}"
-    )
-    if np.fmin(low, value) > wanted.recovery_s:
-        return Check("fail", f"{reason}.", "", value / wanted.recovery_s)
-    if np.fmax(high, value) > wanted.recovery_s:
-        return Check("inconclusive", f"{reason}: too close to tell.", _TIME_LONGER)
+        return _unmeasured(say.COLD_START_UNMEASURED, say.GIVE_ITS_COLD_START)
+    if np.fmin(low, value) > target_s:
+        return Check("fail", say.slow_recovery(value, target_s, settled=True), miss=value / target_s)
+    if np.fmax(high, value) > target_s:
+        return Check("inconclusive", say.slow_recovery(value, target_s, settled=False), say.TIME_LONGER)
     return PASS
 
 
 def capacity(
-    candidate: Candidate, traffic: Traffic, sized: bool, gap: Gap | None, overload: LoadTestResult | None
+    candidate: Candidate,
+    traffic: Traffic,
+    sized: bool,
+    gap: LengthGap | None,
+    overload: LoadTestResult | None,
 ) -> Check | None:
     """Not a gate of the study, and never assumed: a fleet of unknown or estimated size is not recommended."""
-    build, offer = candidate.build, candidate.offer
-    if build and (build.broken or (build.error and candidate.measured_here)):
-        return Check("inconclusive", build.did_not_run, _MEND)
+    build = candidate.build
+    if build and build.error and (build.broken or candidate.measured_here):
+        return Check("inconclusive", say.did_not_run(build.error), say.MEND)
     if candidate.evidence is None:
-        cure = _TIME_IT if candidate.measured_here else "Measure it, or give the offer a 'capacity'."
+        cure = say.TIME_IT if candidate.measured_here else say.MEASURE_OR_DECLARE
         return Check("inconclusive", candidate.no_service, cure)
     if candidate.evidence == "estimated":
-        return Check("inconclusive", _ESTIMATED, "Measure it there.")
+        return Check("inconclusive", say.ESTIMATED, say.MEASURE_THERE)
     if traffic.bulk and (start_s := candidate.cold_start_s.value) >= traffic.bulk.deadline_s:
-        reason = f"It takes {show_duration(start_s)} to start, which leaves no time before the deadline."
-        return Check("fail", reason, "", start_s / traffic.bulk.deadline_s)
-    if not (sized or offer.by_the_token):
-        return Check("inconclusive", "Too few requests fit its context to size it.", "Shorten the requests.")
+        return Check("fail", say.starts_too_late(start_s), miss=start_s / traffic.bulk.deadline_s)
+    if not (sized or candidate.hosted):
+        return Check("inconclusive", say.TOO_FEW_FIT, say.SHORTEN)
     if candidate.evidence == "simulated" and candidate.mismatch and candidate.mismatch.cure:
         return Check("inconclusive", *candidate.mismatch)
     if candidate.evidence == "simulated" and gap:
-        return Check("inconclusive", gap.reason, retime(candidate))
+        return Check("inconclusive", gap.reason, _retime(candidate))
     if overload:
-        left = f"{overload.unfinished:,} of {len(overload.requests):,} real requests"
-        reason = f"At {show_rate(overload.offered_rps)}, it left {left} unanswered."
-        lower = "" if offer.by_the_token else ", or with a lower max_utilization"
-        return Check("inconclusive", reason, f"Time it again, with a larger speed.budget{lower}.")
+        reason = say.overloaded(overload.offered_rps, overload.unfinished, len(overload.requests))
+        return Check("inconclusive", reason, say.time_with_more_room(not candidate.hosted))
     return None
 
 
 def self_hosted(study: Study, candidate: Candidate) -> Check | None:
-    if study.self_hosted_only and candidate.offer.by_the_token:
-        return Check("fail", "It is a hosted API, and the study is self_hosted_only.")
-    return None
+    return Check("fail", say.SELF_HOSTED_ONLY) if study.self_hosted_only and candidate.hosted else None

@@ -10,15 +10,12 @@ from evalkit.core.stats import Interval
 from evalkit.stages.cost.capacity import sizing
 from evalkit.stages.cost.capacity.engines import Engine, Percentiles
 from evalkit.stages.cost.capacity.load_tests import NEAR, Failures, LoadTestResult, failures_in, tests_up_to
-from evalkit.stages.cost.capacity.sizing import SIMULATED_REQUESTS, whole
+from evalkit.stages.cost.capacity.sizing import SIMULATED_REQUESTS, ColdStarts, Fleet, whole
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.decision import gates
 from evalkit.stages.cost.decision.candidates import Candidate
-from evalkit.stages.cost.decision.gates import Check, Verdict
-from evalkit.stages.cost.decision.timed_lengths import Gap, length_gap
-from evalkit.stages.cost.pricing import billing, scale_to_zero
-from evalkit.stages.cost.pricing.billing import Fleet
-from evalkit.stages.cost.pricing.scale_to_zero import ColdStarts
+from evalkit.stages.cost.decision.gates import Check, LengthGap, Verdict
+from evalkit.stages.cost.wording.gates import NO_SENSIBLE_FLEET
 from evalkit.study import Study
 
 
@@ -26,7 +23,7 @@ def size_fleet(
     study: Study, candidate: Candidate, traffic: Traffic, replica_rps: float, engine: Engine | None
 ) -> Fleet | None:
     """For the load, and with an `engine` for latency too. None for a hosted API or an unknown capacity."""
-    if candidate.offer.by_the_token or np.isnan(replica_rps):
+    if candidate.hosted or np.isnan(replica_rps):
         return None
     per_machine, utilization = candidate.replicas_per_machine, study.max_utilization
     if traffic.bulk:  # nobody waits for one answer, so machines run flat out once they have started
@@ -54,7 +51,7 @@ class Outcome:
     study: Study = field(repr=False)
     candidate: Candidate
     workload: Traffic = field(repr=False)  # the same for every candidate
-    verdicts: pd.DataFrame = field(repr=False)  # gates.csv
+    verdicts: pd.DataFrame = field(repr=False)  # gates.csv, from `gates.with_findings`
     quality: Check | None
 
     def at(self, workload: Traffic | None = None, study: Study | None = None) -> "Outcome":
@@ -83,16 +80,16 @@ class Outcome:
         return failures_in(self.tests, self.study.slo.error_rate)
 
     @cached_property
-    def gap(self) -> Gap | None:
+    def gap(self) -> LengthGap | None:
         targets, memo = self.study.slo.targets_ms, self.traffic.lengths.memo
         if (key := ("gap", self.candidate, *targets)) not in memo:
-            memo[key] = length_gap(self.candidate, self.traffic.lengths, targets)
+            memo[key] = gates.length_gap(self.candidate, self.traffic.lengths, targets)
         return memo[key]
 
     @property
     def untimed(self) -> bool:
         """Whether it is only for want of timings at these lengths that it does not pass."""
-        return bool(self.gap and self.gate and self.checks[self.gate].reason == self.gap.reason)
+        return bool(self.gap and self.gate and self.checks[self.gate].reason is self.gap.reason)
 
     @property
     def _like_tests(self) -> list[LoadTestResult]:
@@ -135,35 +132,24 @@ class Outcome:
     @cached_property
     def usd(self) -> float:
         """A month."""
-        if self.candidate.offer.by_the_token:
-            return billing.token_usd(self.candidate, self.traffic).value
-        return billing.fleet_usd(self.candidate, self.traffic, self.fleet) if self.fleet else np.nan
+        return self.candidate.pricing.monthly(self.fleet, self.traffic).value
 
     @cached_property
     def usd_range(self) -> Interval:
-        if self.candidate.offer.by_the_token:
-            return billing.token_usd(self.candidate, self.traffic)
-        low, high = (
-            billing.fleet_usd(self.candidate, self.traffic, fleet, end) if fleet else np.nan
-            for end, fleet in enumerate(self.fleet_range)
+        least, most = (self.candidate.pricing.monthly(fleet, self.traffic) for fleet in self.fleet_range)
+        return Interval(
+            self.usd, float(np.minimum(least.low, self.usd)), float(np.maximum(most.high, self.usd))
         )
-        return Interval(self.usd, float(np.minimum(low, self.usd)), float(np.maximum(high, self.usd)))
 
     @property
     def exact(self) -> bool:
         """Whether its cost is a count of machines times their price, with no range."""
-        return not self.candidate.offer.by_the_token and self.usd_range.low == self.usd_range.high
+        return self.candidate.pricing.exact and self.usd_range.low == self.usd_range.high
 
     @cached_property
     def cold(self) -> ColdStarts | None:
         """Where the offer scales to zero. With an unknown cold start, only the share means anything."""
-        if not (self.candidate.offer.scale_to_zero and self.fleet) or self.traffic.bulk:
-            return None
-        return self._cold_starts(self.fleet, np.nan_to_num(self.candidate.cold_start_s.value))
-
-    def _cold_starts(self, fleet: Fleet, start_s: float) -> ColdStarts:
-        awake_s = billing.awake_s(self.candidate, fleet)
-        return scale_to_zero.cold_starts(self.traffic, awake_s, max(start_s, 1e-6), fleet.machine_rps)
+        return self.candidate.pricing.cold_starts(self.fleet, self.traffic)
 
     @cached_property
     def latency_ms(self) -> Percentiles:
@@ -175,31 +161,8 @@ class Outcome:
         size = SIMULATED_REQUESTS[service.evidence]
         periods = [sizing.worst_latency(service.likely, self.traffic, fleet.serving, size)]
         if self.cold:
-            periods.append(scale_to_zero.with_cold_starts(service, self.traffic, fleet.serving, self.cold))
+            periods.append(sizing.with_cold_starts(service, self.traffic, fleet.serving, self.cold))
         return sizing.worst(periods)
-
-    def _latency_from_cold(self, fleet: Fleet, share: float) -> Check | None:
-        """None if the waits for a start keep within the targets, also at the long end of its interval."""
-        candidate, targets = self.candidate, self.study.slo.targets_ms
-        start_s, *ends_s = candidate.cold_start_s
-        if np.isnan(start_s):
-            reason = f"{share:.1%} of requests wait for a cold start of unknown length."
-            return Check(
-                "inconclusive", reason, f"Give {candidate.offer.name} a 'cold_start'.", unmeasured=True
-            )
-        likely, short, long = (
-            scale_to_zero.with_cold_starts(
-                candidate.service, self.traffic, fleet.serving, self._cold_starts(fleet, each)
-            )
-            for each in np.nan_to_num([start_s, *ends_s], nan=start_s)
-        )
-        when = f"With {share:.1%} of requests waiting for a cold start"
-        if sizing.misses(short, targets) and (failure := gates.too_slow(when, likely, targets)):
-            return failure._replace(cure="Keep it up for longer.")
-        if sizing.misses(long, targets):
-            reason = f"{when}, it is too close to the latency target to tell."
-            return Check("inconclusive", reason, "Keep it up for longer.")
-        return None
 
     def _latency(self) -> Check | None:
         """The gravest of what speaks against it: alone, under load, and from cold."""
@@ -209,11 +172,12 @@ class Outcome:
             return check
         found = [check]
         if self.cold and self.cold.share:
-            found += filter(None, [self._latency_from_cold(fleet, self.cold.share)])
+            found += filter(
+                None, [gates.from_cold(self.study, candidate, self.traffic, fleet, self.cold.share)]
+            )
         if candidate.evidence != "estimated" and (check.verdict == "pass" or check.unmeasured):
             if not fleet.meets_target:
-                reason = "An idle replica only just meets the target, and no fleet of a sensible size does."
-                found.append(Check("fail", reason, "", 1.0))
+                found.append(Check("fail", NO_SENSIBLE_FLEET, miss=1.0))
             elif candidate.service and not self.traffic.bulk:
                 found += filter(
                     None, [gates.under_load(self.study, candidate, self._like_tests, self.replica_rps)]
@@ -271,8 +235,14 @@ class Outcome:
         return self.fleet.machines * self.fleet.machine_rps if self.fleet else np.nan
 
     @property
+    def job_s(self) -> float:
+        """How long a bulk job takes."""
+        fleet, traffic = self.fleet, self.traffic
+        return fleet.job_s(traffic, self.candidate.cold_start_s.value) if fleet and traffic.bulk else np.nan
+
+    @property
     def rank(self) -> tuple[float, ...]:
-        """The Contract's order: cost, headroom, memory. Without a price, replicas stand in for cost."""
+        """By cost, then headroom, then memory. Without a price, replicas stand in for cost."""
         priced, memory = np.isfinite(self.usd), self.candidate.memory
         return (
             not priced,
@@ -280,15 +250,6 @@ class Outcome:
             -float(f"{np.nan_to_num(self.capacity_rps, nan=np.inf):.10g}"),
             memory.needed_bytes if memory else np.inf,
         )
-
-
-def assess(
-    study: Study, candidates: list[Candidate], traffic: Traffic, verdicts: pd.DataFrame
-) -> list[Outcome]:
-    """`verdicts` is gates.csv."""
-    return [
-        Outcome(study, each, traffic, verdicts, gates.quality(study, each, verdicts)) for each in candidates
-    ]
 
 
 def contenders(outcomes: list[Outcome]) -> list[Outcome]:

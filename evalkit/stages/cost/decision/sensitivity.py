@@ -2,25 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from evalkit.core.units import show_usd
+from evalkit.run.decision import BreakEven, Saving, TippingPoint
+from evalkit.stages.cost.capacity.engines import Floats
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.decision.outcomes import Outcome, contenders, passing
-from evalkit.stages.cost.pricing import billing
-from evalkit.stages.cost.wording.capacity import show_rate
+from evalkit.stages.cost.wording import decision as say
 
 LEVELS = 10 ** (np.arange(-16, 17) / 8)  # times today's traffic, which is the middle one
 _FACTORS = (1.05, 1.1, 1.2, 1.35, 1.5, 2, 3, 4)
 YEARS = 5
-
-
-class BreakEven(NamedTuple):
-    curves: pd.DataFrame  # every candidate at every level
-    changes: pd.DataFrame  # where the winner changes
 
 
 def _at(outcomes: list[Outcome], traffic: Traffic) -> list[Outcome]:
@@ -45,7 +39,7 @@ def _displaced(name: str | None, outcomes: list[Outcome]) -> bool:
     )
 
 
-def break_even(outcomes: list[Outcome]) -> BreakEven:
+def break_even(outcomes: list[Outcome]) -> tuple[pd.DataFrame, list[BreakEven]]:
     """Every candidate from 1/100 to 100 times the traffic, and the rates at which the winner changes."""
     traffic, able = outcomes[0].workload, contenders(outcomes)
     rows, winners = [], []
@@ -84,13 +78,18 @@ def break_even(outcomes: list[Outcome]) -> BreakEven:
                     high, above = middle, found
             level = np.sqrt(low * high)
             rate = traffic.mean_rps * level
-            sentence = (
-                f"Above {show_rate(rate)}, {above or 'no candidate'} takes over from {below or 'none'}."
+            changes.append(
+                BreakEven(
+                    level=level,
+                    mean_rps=rate,
+                    requests_per_month=traffic.requests_per_month * level,
+                    below=below,
+                    above=above,
+                    sentence=say.takes_over(rate, below, above),
+                )
             )
-            changes.append((level, rate, traffic.requests_per_month * level, below, above, sentence))
             low, below = high, above
-    columns = ["level", "mean_rps", "requests_per_month", "below", "above", "sentence"]
-    return BreakEven(pd.DataFrame(rows), pd.DataFrame(changes, columns=columns))
+    return pd.DataFrame(rows), changes
 
 
 def _with_speed(outcome: Outcome, factor: float) -> Outcome:
@@ -99,8 +98,8 @@ def _with_speed(outcome: Outcome, factor: float) -> Outcome:
         faster = offer.model_copy(update={"capacity_rps": offer.capacity_rps * factor})
         candidate = replace(candidate, offer=faster)
     if service := candidate.service:
-        ends = {end: getattr(service, end).slowed(1 / factor) for end in ("likely", "slow", "fast")}
-        candidate = replace(candidate, service=service._replace(**ends))
+        likely, slow, fast = (engine.slowed(1 / factor) for engine in service.engines)
+        candidate = replace(candidate, service=service._replace(likely=likely, slow=slow, fast=fast))
     return replace(outcome, candidate=candidate)
 
 
@@ -114,82 +113,66 @@ def _assumptions(able: list[Outcome], winner: Outcome) -> dict[str, Callable[[fl
 
     return {
         "traffic": lambda factor: _at(able, traffic.scaled(factor)),
-        "input length": lambda factor: _at(able, traffic.resized(input_factor=factor)),
-        "output length": lambda factor: _at(able, traffic.resized(output_factor=factor)),
-        "the latency target": with_targets,
-        f"the speed of {winner.candidate.name}": lambda factor: [
+        "inputs": lambda factor: _at(able, traffic.resized(input_factor=factor)),
+        "outputs": lambda factor: _at(able, traffic.resized(output_factor=factor)),
+        "targets": with_targets,
+        "speed": lambda factor: [
             _with_speed(outcome, factor) if outcome is winner else outcome for outcome in able
         ],
     }
 
 
-def sensitivity(outcomes: list[Outcome]) -> pd.DataFrame:
+def tipping_points(outcomes: list[Outcome]) -> list[TippingPoint]:
     """For each assumption, the smallest change that displaces the winner; the soonest first.
 
     An assumption is left out if four times more or less of it changes nothing.
     """
-    able, ranked = contenders(outcomes), passing(outcomes)
-    found: list[tuple[str, float, str | None]] = []
-    untimed: set[str] = set()  # assumptions under which the winner's timings no longer count
-    if ranked:
-        winner = ranked[0]
-        for assumption, changed in _assumptions(able, winner).items():
-            for factor in (tried for step in _FACTORS for tried in (step, 1 / step)):
-                if _displaced(winner.candidate.name, there := changed(factor)):
-                    found.append((assumption, factor, _name(_winner(there))))
-                    if any(each.candidate is winner.candidate and each.untimed for each in there):
-                        untimed.add(assumption)
-                    break
-        rivals = (each for each in ranked if each.candidate.offer.name != winner.candidate.offer.name)
-        if (rival := next(rivals, None)) and winner.usd > 0 and rival.usd / winner.usd <= _FACTORS[-1]:
-            found.append(
-                (f"the price of {winner.candidate.offer.name}", rival.usd / winner.usd, _name(rival))
-            )
+    if not (ranked := passing(outcomes)):
+        return []
+    winner, candidate, found = ranked[0], ranked[0].candidate, []
 
-    def sentence(assumption: str, factor: float, name: str | None) -> str:
-        size = f"{abs(factor - 1):.0%}" if abs(factor - 1) >= 0.01 else "slightly"
-        change = f"{size} {'higher' if factor >= 1 else 'lower'}"
-        if assumption in untimed:
-            return f"With {assumption} {change}, {_name(ranked[0])} would have to be timed again."
-        return f"With {assumption} {change}, {f'{name} wins' if name else 'no candidate passes'}."
+    def add(key: str, factor: float, heir: str | None, untimed: bool = False) -> None:
+        name = say.ASSUMPTIONS[key].format(candidate=candidate.name, offer=candidate.offer.name)
+        sentence = (
+            say.needs_timing(name, factor, candidate.name) if untimed else say.displaced(name, factor, heir)
+        )
+        found.append(TippingPoint(assumption=name, factor=factor, winner=heir, sentence=sentence))
 
-    found.sort(key=lambda entry: abs(np.log(entry[1])))
-    rows = [(*entry, sentence(*entry)) for entry in found]
-    return pd.DataFrame(rows, columns=["assumption", "factor", "winner", "sentence"])
+    for key, changed in _assumptions(contenders(outcomes), winner).items():
+        for factor in (tried for step in _FACTORS for tried in (step, 1 / step)):
+            if _displaced(candidate.name, there := changed(factor)):
+                untimed = any(each.candidate is candidate and each.untimed for each in there)
+                add(key, factor, _name(_winner(there)), untimed)
+                break
+    rivals = (each for each in ranked if each.candidate.offer.name != candidate.offer.name)
+    if (rival := next(rivals, None)) and winner.usd > 0 and rival.usd / winner.usd <= _FACTORS[-1]:
+        add("price", rival.usd / winner.usd, _name(rival))
+    return sorted(found, key=lambda point: abs(np.log(point.factor)))
 
 
-def savings(outcomes: list[Outcome]) -> pd.DataFrame:
+def savings(outcomes: list[Outcome]) -> list[Saving]:
     """What a response cache or shorter inputs would save. The hit rates are examples, not measurements."""
     able, traffic, today = contenders(outcomes), outcomes[0].workload, _winner(outcomes)
-    changes = {
-        f"A cache that answers {hits:.0%} of requests": traffic.scaled(1 - hits) for hits in (0.2, 0.5)
-    }
-    changes |= {f"Cutting inputs by {cut:.0%}": traffic.resized(input_factor=1 - cut) for cut in (0.25, 0.5)}
-    rows = []
-    for change, changed in changes.items():
-        if today and (winner := _winner(_at(able, changed))) and np.isfinite(saved := today.usd - winner.usd):
-            saving = f"about {show_usd(saved)} a month" if saved > 1e-9 * today.usd else "nothing"
-            rows.append(
-                (change, winner.candidate.name, winner.usd, max(saved, 0), f"{change} saves {saving}.")
-            )
-    return pd.DataFrame(
-        rows, columns=["change", "winner", "usd_per_month", "saves_usd_per_month", "sentence"]
-    )
+    changes = {say.caching(hits): traffic.scaled(1 - hits) for hits in (0.2, 0.5)}
+    changes |= {say.cutting_inputs(cut): traffic.resized(input_factor=1 - cut) for cut in (0.25, 0.5)}
+    return [
+        Saving(
+            change=change,
+            winner=winner.candidate.name,
+            usd_per_month=winner.usd,
+            saves_usd_per_month=max(saved, 0),
+            sentence=say.saves(change, saved if saved > 1e-9 * today.usd else 0),
+        )
+        for change, changed in changes.items()
+        if today and (winner := _winner(_at(able, changed))) and np.isfinite(saved := today.usd - winner.usd)
+    ]
 
 
-def _yearly_usd(years: list[Outcome], end: float, replaced: bool = True) -> Any:
-    """Each year's spending. An owned machine is paid for when the fleet first needs it, and when replaced."""
-    if not (owned := years[0].candidate.offer.owned):
-        return np.array([12 * (year.usd if end == 0.5 else year.usd_range[1 + int(end)]) for year in years])
+def _yearly_usd(years: list[Outcome], end: float, replaced: bool = True) -> Floats:
+    """At the low `end` of the ranges for 0, at the high end for 1, and the likely figures for 0.5."""
+    bills = [year.usd if end == 0.5 else year.usd_range[1 + int(end)] for year in years]
     fleets = [year.fleet if end == 0.5 else year.fleet_range[int(end)] for year in years]
-    machines = np.maximum.accumulate([fleet.machines if fleet else np.nan for fleet in fleets])
-    usd = 12 * machines * billing.running_usd_per_month(owned, end)
-    for first, added in enumerate(np.diff(machines, prepend=0)):
-        bought = [
-            billing.purchases(owned, 12 * held) if replaced else 1 for held in range(1, YEARS - first + 1)
-        ]
-        usd[first:] += added * owned.purchase_usd * np.diff(bought, prepend=0)
-    return usd * (years[0].candidate.offer.share or 1) + 12 * owned.engineering_usd_per_month
+    return years[0].candidate.pricing.yearly_usd(bills, fleets, end, replaced)
 
 
 def five_years(outcomes: list[Outcome]) -> pd.DataFrame:

@@ -1,7 +1,6 @@
 """A first look from the models' configs alone: no weights and no measurements."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,9 +13,8 @@ from evalkit.run.manifest import Hardware
 from evalkit.stages.cost.capacity.builds import MeasuredBuild, context_of, cut_context
 from evalkit.stages.cost.capacity.engines import Engine, StepEngine
 from evalkit.stages.cost.capacity.traffic import Traffic, build_traffic
-from evalkit.stages.cost.decision.candidates import Candidate
+from evalkit.stages.cost.decision.candidates import Candidate, pair_up
 from evalkit.stages.cost.decision.outcomes import Outcome
-from evalkit.stages.cost.decision.pairing import pair_up
 from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.study import Study, Variant
 
@@ -33,11 +31,11 @@ def _rough(engine: Engine, candidate: Candidate, traffic: Traffic) -> tuple[floa
     return tokens / prompt_s, decode_rate, 1 / (prompt_s + later * full_s / slots) / served.share
 
 
-def _row(outcome: Outcome) -> dict[str, Any]:
+def _row(outcome: Outcome) -> dict[str, object]:
     candidate, traffic = outcome.candidate, outcome.traffic
     memory, service, offer = candidate.memory, candidate.service, candidate.offer
     known = memory and np.isfinite(memory.available_bytes)
-    row: dict[str, Any] = {
+    row: dict[str, object] = {
         "candidate": candidate.name,
         "fits": bool(memory.needed_bytes <= memory.available_bytes) if memory and known else None,
         "memory_bytes": memory.needed_bytes if memory else np.nan,

@@ -1,7 +1,6 @@
 """The tables that let a reader check the simulation: against real runs, against load, and memory."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,7 +21,7 @@ _COMPARED = (
 )
 
 
-def _compared(build: MeasuredBuild, service: Service, scenario: str) -> Iterator[tuple[Any, ...]]:
+def _compared(build: MeasuredBuild, service: Service, scenario: str) -> Iterator[tuple[object, ...]]:
     requests = build.requests[build.requests["scenario"] == scenario]
     answered, held_out = requests[requests["status"] == "ok"], scenario in LOAD_TESTS
     if answered.empty:
@@ -58,7 +57,7 @@ def predicted_against_measured(builds: list[MeasuredBuild]) -> pd.DataFrame:
 
     Where they are missing, as for a bulk job, `single` stands in, with `held_out` false.
     """
-    rows: list[tuple[Any, ...]] = []
+    rows: list[tuple[object, ...]] = []
     for build in builds:
         if service := build.service:
             tests = [row for scenario in LOAD_TESTS for row in _compared(build, service, scenario)]

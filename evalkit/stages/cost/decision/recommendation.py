@@ -1,0 +1,145 @@
+"""decision.json: the winner, how sure that is, and what to do next."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+
+from evalkit.core.findings import NOTHING, Finding, as_finding, headed, joined
+from evalkit.run.decision import CostRow, Decision, OpenQuestion, PricedTraffic, WorthMeasuring
+from evalkit.stages.cost.capacity.engines import ContextLimit
+from evalkit.stages.cost.capacity.traffic import Traffic
+from evalkit.stages.cost.decision.cost_rows import cost_rows
+from evalkit.stages.cost.decision.outcomes import Outcome, passing
+from evalkit.stages.cost.wording import decision as say
+from evalkit.study.sets import LOWER_IS_BETTER
+
+_DAY_S = 86400
+
+
+def priced_traffic(traffic: Traffic) -> PricedTraffic:
+    sizes, log = traffic.lengths.served(ContextLimit()), traffic.demand.arrivals.log
+    return PricedTraffic(
+        kind="bulk" if traffic.bulk else "log" if log else "rate",
+        mean_rps=traffic.mean_rps,
+        peak_rps=traffic.peak_rps,
+        requests_per_month=traffic.requests_per_month,
+        input_tokens_mean=sizes.input_tokens,
+        output_tokens_mean=sizes.output_tokens,
+        scale=traffic.scale,
+        sources=traffic.demand.sources,
+        assumed=[log.assumed] if log else [],
+        log=asdict(log) if log else None,
+    )
+
+
+def _cost(outcome: Outcome) -> Finding:
+    return say.monthly_cost(outcome.usd_range, outcome.exact)
+
+
+def _why_it_wins(winner: Outcome) -> Finding:
+    declared = winner.fleet and winner.candidate.evidence == "declared"
+    name, on_trust = winner.candidate.name, winner.assumed + (["capacity"] if declared else [])
+    if np.isnan(winner.usd):
+        return say.wins_unpriced(name, on_trust, winner.replicas)
+    job = say.job_takes(winner.job_s) if np.isfinite(winner.job_s) else NOTHING
+    return joined([say.wins(name, on_trust, winner.replicas, _cost(winner)), job])
+
+
+def _how_near(row: CostRow, of_the_measured: bool) -> list[Finding]:
+    return [say.comes_closest(row.candidate, of_the_measured), row.reason, row.cure]
+
+
+def _best_quality(equals: list[Outcome], quality: pd.DataFrame) -> str | None:
+    """By the first gate's metric. The reference has no distance from itself, so there it is the best."""
+    study = equals[0].study
+    if not study.gates:
+        return None
+    gate = study.gates[0]
+    rows = quality[(quality["set"] == gate.set) & (quality["metric"] == gate.metric)].dropna(subset="value")
+    losses = rows.set_index(["variant", "machine"])["value"] * (1 if gate.metric in LOWER_IS_BETTER else -1)
+    known = {}
+    for outcome in equals:
+        if build := outcome.candidate.build:
+            unscored = -np.inf if build.variant.name == study.reference else np.inf
+            known[outcome.candidate.name] = losses.get((build.variant.name, build.machine), unscored)
+    return min((name for name in known if known[name] < np.inf), key=known.__getitem__, default=None)
+
+
+def _closest(outcomes: list[Outcome]) -> Outcome:
+    def distance(outcome: Outcome) -> tuple[bool, bool, int, float, int, tuple[float, ...]]:
+        failures = [check.miss for check in outcome.checks.values() if check.verdict == "fail"]
+        unsettled = sum(check.verdict == "inconclusive" for check in outcome.checks.values())
+        return (
+            outcome.gate == "self_hosted_only",
+            not outcome.measured,
+            len(failures),
+            max(failures, default=0),
+            unsettled,
+            outcome.rank,
+        )
+
+    return min(outcomes, key=distance)
+
+
+def _warnings(subject: Outcome, ranked: list[Outcome], outcomes: list[Outcome], tie: bool) -> Iterator[str]:
+    """Those on the workload, and then those on the candidates beside the winner."""
+    demand, study = subject.traffic.demand, subject.study
+    yield from demand.warnings
+    if (log := demand.arrivals.log) and log.duration_s < 0.95 * _DAY_S:
+        yield log.assumed
+    if tie and ranked[1].rank[1] != subject.rank[1]:
+        yield say.tied([each.candidate.name for each in ranked[:2]], [_cost(each) for each in ranked[:2]])
+    unpriced = [each.candidate.name for each in ranked[1:] if np.isnan(each.usd)]
+    if unpriced and np.isfinite(subject.usd):
+        yield say.not_compared(unpriced)
+    measured = (each.candidate for each in outcomes if each.candidate.measured_here)
+    if broken := [candidate.name for candidate in measured if candidate.build and candidate.build.error]:
+        yield say.might_have_won(broken)
+    if study.speed.failover and not any(variant.launch for variant in study.variants):
+        yield say.NO_DRILL
+
+
+def decide(outcomes: list[Outcome], quality: pd.DataFrame) -> Decision:
+    """`quality` is quality.csv, to name the best quality at the winner's cost."""
+    rows, ranked = cost_rows(outcomes), passing(outcomes)
+    row_of = {row.candidate: row for row in rows}
+    winner, runner_up = (*ranked, None, None)[:2]
+    tie = bool(winner and runner_up and runner_up.usd_range.low <= winner.usd_range.high * (1 + 1e-9))
+    subject = winner or _closest(outcomes)
+    name, relax = subject.candidate.name, NOTHING
+    measured = [outcome for outcome in outcomes if outcome.measured]
+    lost = _closest(measured).candidate.name if measured and not passing(measured) else None
+    settled = all(each.verdict == "fail" for each in (measured if winner else outcomes))
+    if winner and lost:
+        reason = [say.none_passes(True, settled), _why_it_wins(winner), *_how_near(row_of[lost], True)]
+    elif winner:
+        reason = [_why_it_wins(winner)]
+    else:
+        reason = [say.none_passes(False, settled), *_how_near(row_of[name], False)]
+        failed = [outcome for outcome in outcomes if outcome.verdict == "fail"]
+        if failed and (nearest := row_of[_closest(failed).candidate.name]).cure:
+            relax = say.to_relax(nearest.candidate, nearest.cure)
+    equals = [outcome for outcome in ranked if outcome.rank[:2] == subject.rank[:2]]
+    doubts = [headed(name, caveat) for caveat in row_of[name].flags.parts] if winner else []
+    unsettled = [row for row in rows if row.verdict == "inconclusive" and row.evidence != "estimated"]
+    return Decision(
+        rows=rows,
+        status="recommended" if winner else "none_passes" if settled else "inconclusive",
+        recommended=name if winner else None,
+        reason=joined(reason),
+        best_quality=_best_quality(equals, quality) if winner else None,
+        closest=None if winner else name,
+        closest_measured=lost,
+        relax=relax,
+        runner_up=runner_up.candidate.name if runner_up else None,
+        tie=tie,
+        compared=bool(winner and np.isfinite(winner.usd)),
+        warnings=[*doubts, *map(as_finding, _warnings(subject, ranked, outcomes, tie))],
+        to_settle=[
+            OpenQuestion.of(row) for row in unsettled if not winner or row.label == "cheaper if confirmed"
+        ],
+        worth_measuring=[WorthMeasuring.of(row) for row in rows if row.label == "worth measuring"],
+        traffic=priced_traffic(subject.traffic),
+    )
