@@ -21,7 +21,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from evalkit.runtimes.endpoint import Endpoint, Launched
+from evalkit.runtimes.endpoint.client import Endpoint
+from evalkit.runtimes.endpoint.launch import Launched
 from evalkit.runtimes.protocols import Request
 from evalkit.study import Variant
 

@@ -23,12 +23,13 @@ from benchmarks.quality import show
 from evalkit.report.sections.deployment import server_command
 from evalkit.run import Run
 from evalkit.runtimes import worker
-from evalkit.runtimes.build import Build, load
-from evalkit.runtimes.endpoint import Endpoint, Launched
+from evalkit.runtimes.endpoint.client import Endpoint
+from evalkit.runtimes.endpoint.launch import Launched
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.protocols import Request, Server, Trial
-from evalkit.stages.speed.prompts import Prompts
-from evalkit.stages.speed.rates import capacity_rps, token_rates
+from evalkit.runtimes.runtime import Build
+from evalkit.stages.speed.load_profile import Prompts
+from evalkit.stages.speed.measurement import capacity_rps, token_rates
 
 Figures = dict[str, float]
 PROMPT_TOKENS, OUTPUT_TOKENS = 512, 128  # llama-bench's defaults
@@ -53,7 +54,7 @@ def under_load(server: Server, prompts: Prompts) -> Figures:
 
 def in_process(build: Build, count: int, measure: str, settings: EngineSettings) -> Figures:
     """A worker's task."""
-    model = load(build, count)
+    model = build.load(count)
     prompts = Prompts(lambda text: len(model.tokenize(text)), cached_elsewhere=False)
     if measure == "server":
         return under_load(model.engine(settings), prompts)
@@ -79,7 +80,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     run, variant = arguments.run, arguments.variant
-    build = Build.restore(run.manifest["variants"][variant]["build"])
+    build = Build.restore(run.info.variants[variant].build)
     engine = run.records("engines").set_index("variant").loc[variant]
     threads, settings = int(engine.threads), EngineSettings(int(engine.slots), int(engine.context))
 

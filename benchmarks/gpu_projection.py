@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import nnls
 
+from evalkit.runtimes.llamacpp import GGUF_BITS
 from evalkit.stages.cost.capacity import projection
 from evalkit.stages.cost.capacity.hardware import Gpu, find_gpu
-from evalkit.study.variants import GGUF_BITS
 
 PUBLISHED = Path(__file__).resolve().parents[2] / "shared/data/benchmarks/published_llama_bench.csv"
 MODELS = {"Llama-2-7B": (6.74e9, 32), "Llama-3-8B": (8.03e9, 32), "Llama-3-70B": (70.6e9, 80)}

@@ -21,16 +21,16 @@ import pandas as pd
 from evalkit.core import host, scheduler
 from evalkit.run import Run
 from evalkit.runtimes import worker
-from evalkit.runtimes.build import Build, runtime_class
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.protocols import Request, Trial
+from evalkit.runtimes.runtime import Build
 from evalkit.runtimes.targets import target_of
 from evalkit.stages import cost
 from evalkit.stages.cost.capacity.engines import RequestStream, TimedSettings, latencies_ms
 from evalkit.stages.cost.capacity.fitting import fit_steps
 from evalkit.stages.cost.capacity.sizing import saturated_rps
-from evalkit.stages.speed.prompts import Prompts
-from evalkit.stages.speed.sweeps import joining
+from evalkit.stages.speed.load_profile import Prompts
+from evalkit.stages.speed.scenarios import joining
 from evalkit.study import stored_study
 
 LOADS = (0.3, 0.6, 0.8)
@@ -41,7 +41,7 @@ def serve(
     build: Build, settings: TimedSettings, split: tuple[int, int], streams: list[RequestStream]
 ) -> Iterator[tuple[str, Trial]]:
     """A worker's task: the engine as the speed stage set it up. `split` is prefill and decode threads."""
-    model = runtime_class(build)(build, split[1])
+    model = build.load(split[1])
     model.set_threads(*split)
     sizes = settings.slots, settings.context, settings.step_tokens
     engine = model.engine(EngineSettings(*sizes, settings.batch_wait_s))

@@ -10,7 +10,7 @@ import pandas as pd
 from gguf import GGMLQuantizationType as Type
 
 import evalkit
-from evalkit.stages.speed.prompts import WORDS
+from evalkit.stages.speed.load_profile import WORDS
 from evalkit.study import build_study
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

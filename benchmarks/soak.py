@@ -27,11 +27,11 @@ import psutil
 
 from evalkit.core.errors import InputError
 from evalkit.run import Run
-from evalkit.runtimes import build, worker
+from evalkit.runtimes import worker
 from evalkit.runtimes.protocols import Request
 from evalkit.stages import cost
 from evalkit.stages.cost.capacity.engines import RequestStream, latencies_ms
-from evalkit.stages.speed.prompts import Prompts
+from evalkit.stages.speed.load_profile import Prompts
 from evalkit.study import stored_study
 from evalkit.workflows.serve import KEY_VARIABLE
 from evalkit.workflows.serve.choice import Chosen, choose
@@ -91,7 +91,7 @@ async def load(
 
 def bare_engine(chosen: Chosen, stream: RequestStream) -> list[float]:
     """A worker's task: the latencies with no server around the engine."""
-    model = build.load(chosen.build, chosen.threads[1])
+    model = chosen.build.load(chosen.threads[1])
     model.set_threads(*chosen.threads)
     engine = model.engine(chosen.engine)
     prompts = Prompts(lambda text: len(model.tokenize(text)), cached_elsewhere=False)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from evalkit.core import host
 from evalkit.core.errors import InputError, suggest
 from evalkit.inputs.sets import load_set
-from evalkit.models.defaults import resolve
 from evalkit.models.source import describe
 from evalkit.run import Folder, Run
-from evalkit.runtimes.identity import versions
+from evalkit.runtimes.runtime import versions
 from evalkit.stages.cost import Costing
 from evalkit.stages.cost import run_stage as run_cost
+from evalkit.stages.prepare.lineup import resolve
 from evalkit.stages.prepare.stage import Preparation
 from evalkit.stages.quality.stage import Scoring, apply_gates
 from evalkit.stages.speed import own_prompts

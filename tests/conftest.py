@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from evalkit.models import converter
 from evalkit.runtimes import worker
+from evalkit.runtimes.llamacpp import converter
 from tests import in_process, tiny
 
 # Tests run side by side, and a thread that spins while it waits would take the core from another test.
@@ -67,7 +67,7 @@ def tiny_model(tmp_path_factory):
 def tiny_gguf(tiny_model):
     target = tiny_model.with_name("tiny-f16.gguf")
     worker.call(
-        "evalkit.models.converter:convert",
+        "evalkit.runtimes.llamacpp.converter:convert",
         converter=converter.locate(None),
         checkpoint=tiny_model,
         target=target,

@@ -4,7 +4,7 @@ import pytest
 
 from evalkit.core import host
 from evalkit.inputs.demand import resolve_demand
-from evalkit.runtimes.build import Build
+from evalkit.runtimes.runtime import Build, runtime_named
 from evalkit.stages.speed.planning import plan_for
 from evalkit.study import build_study
 
@@ -31,4 +31,6 @@ def test_threads_and_memory_follow_a_containers_limits(groups, tmp_path, monkeyp
 
     study = build_study({"model": "any/model", "workload": {"rate": "1/s"}})
     demand = resolve_demand(study)
-    assert plan_for(study, Build("llama.cpp", "", "q8_0", "generate", 512), demand).thread_counts == [1, 2]
+    assert plan_for(
+        study, Build(runtime_named("llama.cpp"), "", "q8_0", "generate", 512), demand
+    ).thread_counts == [1, 2]

@@ -1,11 +1,12 @@
 """Real models through the real stages, against figures from llama-perplexity, lm-eval and the models' authors."""
 
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
-from evalkit.runtimes.build import Build, load
+from evalkit.runtimes.runtime import Build
 from tests.steps import figure, notes, take
 
 pytestmark = pytest.mark.real_model
@@ -122,10 +123,8 @@ def test_vectors_match_the_original_at_any_length_and_truncation_is_counted(stsb
         states[:, 0] if pooling == "cls" else (states * batch["attention_mask"][..., None]).sum(1)
     ).numpy()
 
-    build = builds[variant]
-    encoded = load(Build.restore(build | {"encoder": build["encoder"] | {"pooling": pooling}}), 2).embed(
-        texts, "text"
-    )
+    build = Build.restore(stsb.info.variants[variant].build)
+    encoded = replace(build, encoder=replace(build.encoder, pooling=pooling)).load(2).embed(texts, "text")
     lengths = np.linalg.norm(wanted, axis=1) * np.linalg.norm(encoded.values, axis=1)
     assert ((wanted * encoded.values).sum(axis=1) / lengths).min() > 0.9999
     assert list(encoded.truncated) == [True, False, True, False]

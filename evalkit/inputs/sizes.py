@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 
-SLOTS = {"generate": 4, "embed": 16, "classify": 16}  # llama-server's default, and a usual encoder batch
 _LEAST_REQUESTS = 100  # in a shorter log, one request is too large a share to turn away
 _ONE_IN = 1000
 _BULK_OF_THE_TOKENS = 2 / 3

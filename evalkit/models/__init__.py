@@ -1,1 +1,1 @@
-"""Models as files: find, inspect, convert, quantize, and estimate their memory."""
+"""Models as files: where they are, what kind they are, and their dimensions."""

@@ -17,13 +17,14 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from evalkit.core.errors import InputError
 from evalkit.core.files import digest, file_sha256
 
+UNQUANTIZED = ("f32", "f16", "bf16")
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LONGEST_KEPT_LIST = 1024
 _LONGEST_VALUE_BYTES = 2**27
 
 
-class Stream(Protocol):
+class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
@@ -40,7 +41,7 @@ class Tensor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     metadata: dict[str, Any]  # a long list, such as the vocabulary, is given as its length
     tensors: dict[str, Tensor]
 
@@ -75,7 +76,7 @@ class Header:
 
 
 class _Parser:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Readable) -> None:
         self.stream = stream
         self.position = 0
 
@@ -107,7 +108,7 @@ class _Parser:
         return count
 
 
-def parse_header(stream: Stream, name: str) -> Header:
+def parse_header(stream: Readable, name: str) -> GgufHeader:
     parser = _Parser(stream)
     try:
         if parser.take(4) != b"GGUF" or parser.number("I") not in (2, 3):
@@ -132,7 +133,11 @@ def parse_header(stream: Stream, name: str) -> Header:
         raise InputError(
             f"{name} has a tensor type that the gguf package does not know. Upgrade it."
         ) from None
-    return Header(metadata, {key: t._replace(offset=start + t.offset) for key, t in tensors.items()})
+    return GgufHeader(metadata, {key: t._replace(offset=start + t.offset) for key, t in tensors.items()})
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
 
 
 def shard_names(name: str) -> list[str]:
@@ -152,13 +157,13 @@ def gguf_sha256(path: Path) -> str:
     return hashes[0] if len(hashes) == 1 else digest(hashes)
 
 
-def join_headers(headers: Sequence[Header]) -> Header:
-    return Header(
+def join_headers(headers: Sequence[GgufHeader]) -> GgufHeader:
+    return GgufHeader(
         headers[0].metadata, {k: tensor for header in headers for k, tensor in header.tensors.items()}
     )
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     """The header of a local file and its shards, which must all be there, whole."""
     headers = []
     for shard in shards(path):

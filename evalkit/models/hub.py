@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
 from evalkit.core.errors import InputError, StageError
-from evalkit.models.gguf_file import Header, parse_header
+from evalkit.models.gguf_file import GgufHeader, parse_header
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Repo:
         except Exception:  # as in `download`
             return None
 
-    def gguf_header(self, file: str) -> Header:
+    def gguf_header(self, file: str) -> GgufHeader:
         """Reads only as far into the file as its header goes."""
         request: dict[str, Any] = {"headers": build_hf_headers(), "follow_redirects": True, "timeout": 60}
         try:

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from evalkit.study import Task
-from evalkit.study.variants import GGUF_BITS, TORCH_BITS
+from evalkit.models.kinds import ModelKind, model_kind
 
 
 @dataclass(frozen=True)
 class Shape:
-    task: Task
+    task: str  # the name of its kind
     parameters: int
     layers: int
     hidden: int
@@ -19,18 +18,20 @@ class Shape:
     vocabulary: int
     context: int  # the longest input that the model takes
 
+    @property
+    def kind(self) -> ModelKind:
+        return model_kind(self.task)
+
     def matches(self, other: "Shape") -> bool:
         """Whether the two could be one model in different files."""
         return (self.task, self.layers, self.hidden, self.heads, self.vocabulary) == (
             other.task, other.layers, other.hidden, other.heads, other.vocabulary,
         )  # fmt: skip
 
-    def weights_bytes(self, precision: str) -> int:
-        """A guess at the size in a precision, for use before the variant is built."""
-        if precision in ("int8", "nf4"):  # the embedding table is left as it is
-            table = min(self.vocabulary * self.hidden, self.parameters)
-            return round(4 * table + (self.parameters - table) * TORCH_BITS[precision] / 8)
-        bits = (TORCH_BITS | GGUF_BITS)[precision]
-        if self.hidden % 256 and bits < 8 and not precision.endswith(("_0", "_1")):
-            bits = max(bits * 1.26, 5.1)  # rows that the 256-wide blocks do not divide take a wider type
-        return round(self.parameters * bits / 8)
+    def kv_cache_bytes(self, tokens: int, bits: float) -> int:
+        values = 2 * self.layers * self.kv_heads * self.head_dim * tokens
+        return round(values * bits / 8) if self.kind.decodes else 0
+
+    def activation_bytes(self, tokens: int, value_bytes: int = 4) -> int:
+        """While one step evaluates so many tokens."""
+        return tokens * value_bytes * (3 * self.feed_forward + 6 * self.hidden)

@@ -58,12 +58,15 @@ class ModelEntry(Entry):
 
 
 class BuildEntry(Entry):
-    """The fields of runtimes.build.Build that are read without loading a runtime."""
+    """The fields of runtimes.runtime.Build."""
 
     runtime: str = ""
     path: str = ""
+    precision: str = ""
     task: str = ""
+    context: int = 0
     key: str = ""
+    device: str = "cpu"
     gpu_layers: int | None = None
     kv_cache: str = "f16"
     trust_remote_code: bool = False

@@ -1,38 +1,27 @@
 """What every in-process embedding model and classifier does in the same way: prompts and truncation."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from evalkit.core import scheduler
 from evalkit.core.messages import plain_text
 from evalkit.models.checkpoint import EncoderSettings
-from evalkit.runtimes.build import Build
 from evalkit.runtimes.engine import Chunk, Engine, EngineSettings
 from evalkit.runtimes.protocols import Encoded, Floats, Prompt, Role
-from evalkit.runtimes.tokens import Tokenizer
+from evalkit.runtimes.runtime import Build, LoadedModel
 
 
-class Encoder(ABC):
-    policy: int
-    tokenizer: Tokenizer
-
+class Encoder(LoadedModel):
     def __init__(self, build: Build) -> None:
         assert build.encoder is not None
-        self.build = build
+        super().__init__(build)
         self.settings: EncoderSettings = build.encoder
 
     @abstractmethod
     def forward(self, inputs: Sequence[Sequence[int]]) -> Floats:
         """One batch: a vector, or a score for each label, for each input."""
-
-    @abstractmethod
-    def set_threads(self, prefill: int, decode: int) -> None: ...
-
-    @abstractmethod
-    def facts(self) -> dict[str, Any]: ...
 
     @property
     def batch_tokens(self) -> int:
@@ -42,8 +31,8 @@ class Encoder(ABC):
     def labels(self) -> list[str]:
         return self.settings.labels
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._tokens(plain_text(prompt), "text")[0]
+    def tokenize(self, payload: Prompt) -> list[int]:
+        return self._tokens(plain_text(payload), "text")[0]
 
     def _tokens(self, text: str, role: Role) -> tuple[list[int], bool]:
         """Cut as the original cuts it: the text's end goes, and the closing tokens stay."""
@@ -72,13 +61,14 @@ class Encoder(ABC):
         return self.embed(texts, "text")
 
     def engine(self, settings: EngineSettings) -> Engine:
-        if self.policy == scheduler.PACKED:
+        runtime = self.build.runtime
+        if (policy := runtime.policy(self.build.kind)) == scheduler.PACKED:
             settings = settings._replace(step_tokens=self.batch_tokens)
-        return Engine(self, settings, self.tokenize, None)
+        return Engine(self, settings, self.tokenize, None, policy, runtime.clock)
 
     def step(self, chunks: Sequence[Chunk]) -> list[int]:
         self.forward([chunk.tokens for chunk in chunks])
         return [0] * len(chunks)
 
-    def release(self, slot: int) -> None:  # noqa: B027
+    def release(self, slot: int) -> None:
         """An encoder keeps nothing between steps."""

@@ -1,15 +1,14 @@
 """The serving loop: requests wait, take a slot, and advance together, one step at a time."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from evalkit.core import scheduler
+from evalkit.core.clock import REAL_TIME, Clock
 from evalkit.core.messages import without_reasoning
-from evalkit.runtimes.protocols import Prompt, Request, Timing, Trial
-from evalkit.runtimes.tokens import Tokenizer
+from evalkit.runtimes.protocols import Payload, Request, Timing, Tokenizer, Trial
 
 # With nothing queued or running, a longer wait changes no latency, so the clock jumps the rest of it. That
 # lets a short trial see many requests at a low rate.
@@ -31,8 +30,6 @@ class Chunk(NamedTuple):
 
 
 class Stepper(Protocol):
-    policy: int
-
     def step(self, chunks: Sequence[Chunk]) -> list[int]:
         """Evaluate the chunks, and return the most likely next token of each that wants one."""
 
@@ -41,7 +38,7 @@ class Stepper(Protocol):
 
 
 @dataclass
-class Job:
+class EngineJob:
     prompt: list[int]
     max_tokens: int
     stop: Sequence[str] | None = None  # None forces the full length, past any end of the answer
@@ -61,19 +58,23 @@ class Engine:
         self,
         stepper: Stepper,
         settings: EngineSettings,
-        tokenize: Callable[[Prompt], list[int]],
+        tokenize: Callable[[Payload], list[int]],
         tokenizer: Tokenizer | None,  # none for an encoder, which gives no tokens back
+        policy: int = scheduler.CONTINUOUS,
+        clock: Clock = REAL_TIME,
     ) -> None:
         self.stepper = stepper
         self.settings = settings
         self.tokenize = tokenize
         self.tokenizer = tokenizer
+        self.policy = policy
+        self.clock = clock
         # Python reads a cell several times as fast through a memoryview as through numpy.
         self._slots: Any = scheduler.new_slots(settings.slots).data
-        self.running: dict[int, Job] = {}  # by slot
+        self.running: dict[int, EngineJob] = {}  # by slot
 
-    def seat(self, job: Job, number: int = 0) -> bool:
-        slot = scheduler.admit(self._slots, self.stepper.policy, number, len(job.prompt), job.max_tokens)
+    def seat(self, job: EngineJob, number: int = 0) -> bool:
+        slot = scheduler.admit(self._slots, self.policy, number, len(job.prompt), job.max_tokens)
         if slot != scheduler.FREE:
             self.running[slot] = job
         return slot != scheduler.FREE
@@ -83,9 +84,9 @@ class Engine:
         self.stepper.release(slot)
         del self.running[slot]
 
-    def step(self) -> tuple[tuple[int, ...], list[tuple[int, Job]]]:
+    def step(self) -> tuple[tuple[int, ...], list[tuple[int, EngineJob]]]:
         """Returns the step's make-up, and the jobs that it finished, with their numbers."""
-        make_up = scheduler.plan_step(self._slots, self.stepper.policy, self.settings.step_tokens)
+        make_up = scheduler.plan_step(self._slots, self.policy, self.settings.step_tokens)
         chunks = []
         for slot, (_, prompt_left, _, depth, size) in enumerate(self._slots.tolist()):
             if size:
@@ -100,27 +101,26 @@ class Engine:
             if chunk.wants_token and self.tokenizer:
                 self._take(self.tokenizer, job, next(next_tokens))
             if first:
-                job.first_token_at = time.perf_counter()
+                job.first_token_at = self.clock.now_s()
             if done or job.ended:
                 self.evict(chunk.slot)
                 finished.append((number, job))
         return make_up, finished
 
-    @staticmethod
-    def _take(tokenizer: Tokenizer, job: Job, token: int) -> None:
+    def _take(self, tokenizer: Tokenizer, job: EngineJob, token: int) -> None:
         if job.stop is not None and tokenizer.ends_answer(token):
             job.ended = True
             return
         job.output.append(token)
-        started = time.perf_counter()
+        started = self.clock.now_s()
         if job.stop:
             answer = job.answer(tokenizer)
             job.ended = any(mark in answer for mark in job.stop)
         else:
             tokenizer.decode([token])  # as a server does, to stream it
-        job.detokenize_s += time.perf_counter() - started
+        job.detokenize_s += self.clock.now_s() - started
 
-    def complete(self, jobs: Sequence[Job]) -> None:
+    def complete(self, jobs: Sequence[EngineJob]) -> None:
         waiting = deque(jobs)
         while waiting or self.running:
             while waiting and self.seat(waiting[0]):
@@ -144,18 +144,18 @@ class _Trial:
         send_s: float,
         limit_s: float,
     ) -> None:
-        self.engine = engine
+        self.engine, self.clock = engine, engine.clock
         self.requests = requests
         self.closed = concurrency is not None
         self.send_s, self.limit_s = send_s, limit_s
         self.free_clients = deque([0.0] * (concurrency or 0))  # when each became free
         self.timings: list[Timing] = []
-        self.waiting: deque[tuple[int, Job]] = deque()
+        self.waiting: deque[tuple[int, EngineJob]] = deque()
         self.skipped_s = 0.0
-        self.started = time.perf_counter()
+        self.started = self.clock.now_s()
 
     def now_s(self) -> float:
-        return time.perf_counter() - self.started + self.skipped_s
+        return self.clock.now_s() - self.started + self.skipped_s
 
     def next_arrival_s(self) -> float | None:
         if len(self.timings) == len(self.requests) or (self.closed and not self.free_clients):
@@ -168,7 +168,7 @@ class _Trial:
     def take_arrivals(self) -> None:
         while (arrival_s := self.next_arrival_s()) is not None and arrival_s <= self.now_s():
             request, started_s = self.requests[len(self.timings)], self.now_s()
-            job = Job(self.engine.tokenize(request.prompt), request.output_tokens)
+            job = EngineJob(self.engine.tokenize(request.payload), request.output_units)
             timing = Timing(
                 arrival_s, len(job.prompt), job.max_tokens, tokenize_ms=(self.now_s() - started_s) * 1e3
             )
@@ -198,14 +198,14 @@ class _Trial:
                 )
                 if start_s <= now_s:
                     return True
-                time.sleep(max(0.0, min(start_s, start_s if arrival_s is None else arrival_s) - now_s))
+                self.clock.sleep(min(start_s, start_s if arrival_s is None else arrival_s) - now_s)
             elif arrival_s is None:
                 return False
             else:
                 self.skipped_s += max(0.0, arrival_s - now_s - LONGEST_IDLE_S)
-                time.sleep(max(0.0, arrival_s - self.now_s()))
+                self.clock.sleep(arrival_s - self.now_s())
 
-    def finish(self, number: int, job: Job) -> None:
+    def finish(self, number: int, job: EngineJob) -> None:
         timing, now_s = self.timings[number], self.now_s()
         timing.status, timing.latency_ms = "ok", (now_s - timing.arrival_s) * 1e3
         if job.output:

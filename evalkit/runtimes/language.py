@@ -1,20 +1,97 @@
-"""What every in-process language model does in the same way: choices and answers, from text."""
+"""What every in-process language model does in the same way: choices and answers, from text.
+
+Choices are scored as one tree of tokens, so that what they start with is evaluated once.
+"""
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from evalkit.core.errors import StageError
-from evalkit.runtimes.build import Build
-from evalkit.runtimes.engine import Engine, EngineSettings, Job, Stepper
-from evalkit.runtimes.packing import Candidate, Pack, packs
-from evalkit.runtimes.protocols import Answer, Encoded, Floats, Logits, Prompt, Question
-from evalkit.runtimes.tokens import Tokenizer, keep_end, prompt_tokens
+from evalkit.core.messages import plain_text
+from evalkit.runtimes.engine import Engine, EngineJob, EngineSettings, Stepper
+from evalkit.runtimes.protocols import Completion, Encoded, Floats, Logits, Prompt, Question, Tokenizer
+from evalkit.runtimes.runtime import LoadedModel
 
 ANSWERS_AT_ONCE = 8
+BLOCK = 256  # positions whose logits are in memory at once
+PACK_TOKENS = 512
+PACK_SEQUENCES = 128
+
+
+def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt, continuation: str = "") -> list[int]:
+    """With exactly one BOS where the model has one, whether or not the chat template writes it."""
+    text = None if isinstance(prompt, str) else tokenizer.chat(prompt)
+    if text is None:
+        tokens = tokenizer.encode(plain_text(prompt) + continuation)
+    else:  # an answer starts its turn without the space that follows a plain prompt
+        tokens = tokenizer.encode(text + continuation.removeprefix(" "), markup=True)
+    if tokenizer.bos is not None and tokens[:1] != [tokenizer.bos]:
+        return [tokenizer.bos, *tokens]
+    return tokens or [tokenizer.eos]
+
+
+def keep_end(tokenizer: Tokenizer, tokens: list[int], drop: int) -> list[int]:
+    """Drop the oldest tokens, but not the BOS."""
+    kept = int(tokenizer.bos is not None)
+    return tokens[:kept] + tokens[kept + max(drop, 0) :]
+
+
+class Continuation(NamedTuple):
+    tokens: list[int]
+    first: int  # tokens[first:] are scored
+
+
+class Pack:
+    """A node comes after all its ancestors. A sequence's last token is only a target, so it has no node."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.members: list[list[int]] = []  # for each node, the sequences that pass through it
+        self.paths: list[list[int]] = []  # for each sequence, its nodes
+        self.targets: dict[int, list[tuple[int, int]]] = {}  # node -> (sequence, the token that follows)
+        self._children: dict[tuple[int, int], int] = {}
+
+    def has_room(self, continuation: Continuation) -> bool:
+        """A long prompt that is already in the pack is worth more than the pack's size."""
+        node, shared = -1, 0
+        while shared < len(continuation.tokens) - 1 and (node, continuation.tokens[shared]) in self._children:
+            node, shared = self._children[node, continuation.tokens[shared]], shared + 1
+        tokens = len(self.tokens) + len(continuation.tokens) - 1 - shared
+        return (
+            len(self.paths) < PACK_SEQUENCES
+            and len(self.targets) + len(continuation.tokens) - continuation.first <= BLOCK
+            and (tokens <= PACK_TOKENS + shared or shared >= continuation.first)
+        )
+
+    def add(self, continuation: Continuation) -> None:
+        sequence, node, path = len(self.paths), -1, []
+        for position, token in enumerate(continuation.tokens[:-1]):
+            node = self._children.setdefault((node, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+                self.positions.append(position)
+                self.members.append([])
+            self.members[node].append(sequence)
+            path.append(node)
+            if position + 1 >= continuation.first:
+                self.targets.setdefault(node, []).append((sequence, continuation.tokens[position + 1]))
+        self.paths.append(path)
+
+
+def packs(continuations: Iterable[Continuation]) -> Iterator[Pack]:
+    pack = Pack()
+    for continuation in continuations:
+        if pack.paths and not pack.has_room(continuation):
+            yield pack
+            pack = Pack()
+        pack.add(continuation)
+    if pack.paths:
+        yield pack
 
 
 def log_sum_exp(logits: Floats) -> float:
@@ -22,37 +99,38 @@ def log_sum_exp(logits: Floats) -> float:
     return float(peak + np.log(np.exp(logits - peak).sum()))
 
 
-class LanguageModel(ABC):
-    build: Build
-    tokenizer: Tokenizer
-
+class LanguageModel(LoadedModel):
     @abstractmethod
     def logits(self, tokens: Sequence[int], first: int, hidden: bool = False) -> Iterator[Logits]: ...
 
     @abstractmethod
-    def pack_logits(self, pack: Pack) -> Iterator[tuple[int, Floats]]:
-        """The logits at each node that has targets."""
-
-    @abstractmethod
     def stepper(self, settings: EngineSettings) -> Stepper: ...
 
-    @abstractmethod
-    def set_threads(self, prefill: int, decode: int) -> None: ...
+    def pack_logits(self, pack: Pack) -> Iterator[tuple[int, Floats]]:
+        """The logits at each node that has targets. A runtime that can evaluate a tree at once does so instead."""
+        pending = set(pack.targets)
+        for path in pack.paths:
+            first = next((place for place, node in enumerate(path) if node in pending), len(path))
+            blocks = self.logits([pack.tokens[node] for node in path], first)
+            for node, row in zip(
+                path[first:], (row for block in blocks for row in block.values), strict=True
+            ):
+                if node in pending:
+                    pending.remove(node)
+                    yield node, row
 
-    @abstractmethod
-    def facts(self) -> dict[str, Any]:
-        """Where the layers really are, and what the runtime was built with."""
-
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        return prompt_tokens(self.tokenizer, prompt)
+    def tokenize(self, payload: Prompt) -> list[int]:
+        return prompt_tokens(self.tokenizer, payload)
 
     def engine(self, settings: EngineSettings) -> Engine:
-        return Engine(self.stepper(settings), settings, self.tokenize, self.tokenizer)
+        runtime = self.build.runtime
+        policy = runtime.policy(self.build.kind)
+        return Engine(self.stepper(settings), settings, self.tokenize, self.tokenizer, policy, runtime.clock)
 
     def score_choices(self, questions: Sequence[Question]) -> list[Encoded]:
-        split = [self._candidates(question) for question in questions]
+        split = [self._continuations(question) for question in questions]
         totals: list[float] = []
-        for pack in packs(candidate for candidates, _ in split for candidate in candidates):
+        for pack in packs(continuation for continuations, _ in split for continuation in continuations):
             sums = [0.0] * len(pack.paths)
             for node, logits in self.pack_logits(pack):
                 normalizer = log_sum_exp(logits)
@@ -61,11 +139,13 @@ class LanguageModel(ABC):
             totals += sums
         scores = iter(totals)
         return [
-            Encoded(np.fromiter(scores, np.float32, len(candidates)), np.full(len(candidates), truncated))
-            for candidates, truncated in split
+            Encoded(
+                np.fromiter(scores, np.float32, len(continuations)), np.full(len(continuations), truncated)
+            )
+            for continuations, truncated in split
         ]
 
-    def _candidates(self, question: Question) -> tuple[list[Candidate], bool]:
+    def _continuations(self, question: Question) -> tuple[list[Continuation], bool]:
         """All are scored from the same point: the last one before which no token spans a join."""
         wholes = [prompt_tokens(self.tokenizer, question.prompt, text) for text in question.continuations]
         shared = os.path.commonprefix([self.tokenize(question.prompt), *wholes])  # noqa: RUF071 (tokens, not paths)
@@ -75,14 +155,16 @@ class LanguageModel(ABC):
         drop = max(0, max(map(len, wholes)) - 1 - self.build.context)
         if drop >= first:
             raise StageError(f"A choice is longer than the model's context of {self.build.context} tokens.")
-        return [Candidate(keep_end(self.tokenizer, whole, drop), first - drop) for whole in wholes], drop > 0
+        return [
+            Continuation(keep_end(self.tokenizer, whole, drop), first - drop) for whole in wholes
+        ], drop > 0
 
-    def generate(self, prompts: Sequence[Prompt], max_tokens: int, stop: Sequence[str]) -> list[Answer]:
+    def generate(self, prompts: Sequence[Prompt], max_tokens: int, stop: Sequence[str]) -> list[Completion]:
         context = self.build.context
         wholes = [self.tokenize(prompt) for prompt in prompts]
         room = context - min(max_tokens, context // 2)
         kept = [keep_end(self.tokenizer, whole, len(whole) - room) for whole in wholes]
-        jobs = [Job(tokens, min(max_tokens, context - len(tokens)), stop) for tokens in kept]
+        jobs = [EngineJob(tokens, min(max_tokens, context - len(tokens)), stop) for tokens in kept]
         longest = max(len(job.prompt) + job.max_tokens for job in jobs)
         self.engine(EngineSettings(min(ANSWERS_AT_ONCE, len(jobs)), longest)).complete(jobs)
         answers = []
@@ -91,5 +173,5 @@ class LanguageModel(ABC):
             for mark in stop:
                 text = text.partition(mark)[0]
             counts = len(job.prompt), len(job.output)
-            answers.append(Answer(text.strip(), *counts, not job.ended, len(job.prompt) < len(whole)))
+            answers.append(Completion(text.strip(), *counts, not job.ended, len(job.prompt) < len(whole)))
         return answers

@@ -11,6 +11,7 @@ from evalkit.core.messages import Message
 
 Floats = NDArray[np.float32]
 Prompt = str | Sequence[Message]  # messages go through the chat template; a string is taken as it is
+Payload = Prompt  # what a request hands to the model
 Role = Literal["query", "document", "text"]
 SILENT_TOKENS = 16  # so many without any text were spent on reasoning, even if the server does not say so
 
@@ -20,7 +21,7 @@ class Question(NamedTuple):
     continuations: Sequence[str]  # each with its leading space, if it needs one
 
 
-class Answer(NamedTuple):
+class Completion(NamedTuple):
     output: str  # without reasoning, and cut at the first stop string
     input_tokens: int | None
     output_tokens: int | None
@@ -36,6 +37,22 @@ class Encoded(NamedTuple):
 class Logits(NamedTuple):
     values: Floats  # positions x vocabulary; the caller may overwrite it, and must not keep it
     hidden: Floats | None  # what went into the output layer, where asked for and available
+
+
+class Tokenizer(Protocol):
+    bos: int | None  # None where the model does not start its inputs with one
+    eos: int
+
+    def encode(self, text: str, *, wrap: bool = False, markup: bool = False) -> list[int]:
+        """`wrap` adds the model's opening and closing tokens. With `markup`, `<s>` and its like are tokens."""
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text as it was written, with no spaces tidied away, and without control tokens."""
+
+    def ends_answer(self, token: int) -> bool: ...
+
+    def chat(self, messages: Sequence[Message]) -> str | None:
+        """The conversation up to the assistant's turn; None where the model has no chat template."""
 
 
 @runtime_checkable
@@ -62,7 +79,7 @@ class ChoiceScorer(Protocol):
 
 @runtime_checkable
 class Generator(Protocol):
-    def generate(self, prompts: Sequence[Prompt], max_tokens: int, stop: Sequence[str]) -> list[Answer]:
+    def generate(self, prompts: Sequence[Prompt], max_tokens: int, stop: Sequence[str]) -> list[Completion]:
         """Plain greedy answers, whatever sampling the checkpoint prefers."""
 
 
@@ -81,11 +98,14 @@ class Classifier(Protocol):
 
 @dataclass(frozen=True)
 class Request:
-    """One request of a load test. No two in a run start with the same words."""
+    """One request of a load test. No two in a run start with the same words.
 
-    prompt: Prompt
-    input_tokens: int  # what the prompt is meant to count
-    output_tokens: int  # forced; 0 for an encoder
+    Its work is counted in the unit of the model's kind. On disk, any unit goes by the name of tokens.
+    """
+
+    payload: Payload
+    input_units: int = 0  # what the payload is meant to count
+    output_units: int = 0  # forced; 0 for an encoder
     arrival_s: float = 0.0  # from the trial's start; not used in a closed loop
 
 

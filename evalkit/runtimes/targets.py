@@ -2,17 +2,19 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from evalkit.core.errors import InputError
 from evalkit.core.files import digest
-from evalkit.models.gguf_file import gguf_sha256
+from evalkit.models.kinds import ModelKind, model_kind
 from evalkit.run import Run, failures
-from evalkit.runtimes.build import Build
-from evalkit.runtimes.endpoint import Endpoint, Launched, Spending
+from evalkit.run.manifest import VariantEntry
+from evalkit.runtimes.endpoint.client import Endpoint
+from evalkit.runtimes.endpoint.launch import Launched
+from evalkit.runtimes.endpoint.spending import Spending
+from evalkit.runtimes.runtime import Build, Runtime, TokenizerFile, runtime_of
 from evalkit.study import Study, Variant
 
 
@@ -20,12 +22,18 @@ from evalkit.study import Study, Variant
 class Remote:
     """An endpoint, as it is handed to a worker."""
 
+    runtime: Runtime
     variant: Variant
     spending: Spending | None
+    encoder: None = None  # how a server cuts and pools a text is its own affair
+
+    @property
+    def kind(self) -> ModelKind:
+        return model_kind(self.variant.task)
 
     @property
     def task(self) -> str:
-        return self.variant.task or "generate"
+        return self.kind.name
 
     @property
     def key(self) -> str:
@@ -33,8 +41,9 @@ class Remote:
         served = {"endpoint", "model", "api", "task", "launch", "extra_body"}
         return digest(json.loads(self.variant.model_dump_json(include=served)))
 
-    def connect(self) -> Endpoint:
-        endpoint = Endpoint(self.variant, self.variant.task or "generate", self.spending)
+    def load(self, threads: int = 0) -> Endpoint:
+        """Connects to it. Its threads are its own."""
+        endpoint = Endpoint(self.variant, self.task, self.spending)
         endpoint.probe()
         return endpoint
 
@@ -42,11 +51,11 @@ class Remote:
 Target = Build | Remote
 
 
-def _files(entries: dict[str, Any]) -> dict[str, str]:
-    return {name: entry["build"]["path"] for name, entry in entries.items() if "build" in entry}
+def _files(entries: Mapping[str, VariantEntry]) -> dict[str, str]:
+    return {name: entry.build.path for name, entry in entries.items() if entry.build}
 
 
-def twin_of(variant: Variant, entries: dict[str, Any]) -> str | None:
+def twin_of(variant: Variant, entries: Mapping[str, VariantEntry]) -> str | None:
     """The in-process variant whose file a launched server is given: by its path, or as `{its name}`."""
     paths, words = _files(entries), variant.launch or []
     named = (name for word in words for name in paths if f"{{{name}}}" in word)
@@ -55,29 +64,37 @@ def twin_of(variant: Variant, entries: dict[str, Any]) -> str | None:
 
 
 def target_of(variant: Variant, run: Run) -> Target:
-    entry = run.manifest["variants"][variant.name]
-    if not variant.endpoint:
-        build = Build.restore(entry["build"])
-        path = Path(build.path)
-        if not path.exists() or (path.is_file() and gguf_sha256(path) != entry["sha256"]):
+    entries = run.info.variants
+    entry = entries[variant.name]
+    if not variant.remote:
+        assert entry.build, "only a variant that is ready has a target"
+        path = Path(entry.build.path)
+        if not path.exists() or (path.is_file() and runtime_of(variant).sha256(path) != entry.sha256):
             fate = "has changed or is damaged" if path.exists() else "is gone"
             raise InputError(f"{path}, the file of '{variant.name}', {fate}. Run the quantize stage again.")
-        return build
+        return Build.restore(entry.build)
     if words := variant.launch:
-        for name, file in _files(run.manifest["variants"]).items():
+        for name, file in _files(entries).items():
             words = [word.replace(f"{{{name}}}", file) for word in words]
         variant = variant.model_copy(update={"launch": words})
-    if not (prices := entry["usd_per_mtok"]):
-        return Remote(variant, None)
-    ledger = run.work / f"spent-{digest(variant.name)}.json"
-    return Remote(variant, Spending(variant.max_spend_usd, prices[0], prices[1], ledger))
+    prices, ledger = entry.usd_per_mtok, run.work / f"spent-{digest(variant.name)}.json"
+    spending = Spending(variant.max_spend_usd, prices[0], prices[1], ledger) if prices else None
+    return Remote(runtime_of(variant), variant, spending)
+
+
+def tokenizer_of(variant: Variant, run: Run) -> TokenizerFile:
+    """That of its source, so that all the variants of one model cut a text alike."""
+    entry = run.info.variants[variant.name]
+    assert entry.build and entry.tokenizer, "only a variant that was built has a tokenizer"
+    path, trust = Path(entry.tokenizer.path), entry.build.trust_remote_code
+    return TokenizerFile(runtime_of(variant), path, entry.tokenizer.sha256, trust)
 
 
 @contextlib.contextmanager
 def running(target: Target, run: Run) -> Iterator[Launched | None]:
     """Keeps the target's server up for the block, if it is one that evalkit starts."""
     if isinstance(target, Remote) and target.variant.launch:
-        folder = Path(run.manifest["request"]["folder"])
+        folder = Path(request.folder if (request := run.info.request) else "")
         log = run.path / "logs" / f"server-{target.key[:8]}.log"
         with Launched(target.variant, log, folder if folder.is_dir() else None) as server:
             yield server

@@ -46,9 +46,10 @@ def stream(task: str, /, *, threads: int | None = None, **arguments: Any) -> Gen
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
     }
-    if (
-        threads is None
-    ):  # not timed. A thread that spins for one that is not running slows a busy machine tenfold.
+    # By default CUDA counts from the fastest card, and NVML would then name and meter another one.
+    environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    if threads is None:
+        # It is not timed. A thread that spins for one that is not running slows a busy machine tenfold.
         environment.setdefault("GOMP_SPINCOUNT", "5000")
     with tempfile.TemporaryFile() as log, ours:
         with theirs:

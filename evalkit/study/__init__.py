@@ -4,7 +4,7 @@ from evalkit.study.loading import Overrides, build_study, load_study, parse_over
 from evalkit.study.offers import Machine, Offer
 from evalkit.study.sets import Gate, SetSpec
 from evalkit.study.settings import Study
-from evalkit.study.variants import Task, Variant
+from evalkit.study.variants import Variant
 from evalkit.study.workload import Slo, Speed, Workload
 
 __all__ = [
@@ -16,7 +16,6 @@ __all__ = [
     "Slo",
     "Speed",
     "Study",
-    "Task",
     "Variant",
     "Workload",
     "build_study",

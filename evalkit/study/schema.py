@@ -12,7 +12,7 @@ from pydantic_core import core_schema
 from evalkit.study import Study
 from evalkit.study.fields import any_spelling
 from evalkit.study.sets import METRICS
-from evalkit.study.variants import ALIASES, GGUF_BITS, TORCH_BITS
+from evalkit.study.variants import precision_names
 
 _DESCRIPTIONS = {
     "name": "Names the study's folder under outputs/. By default, the file's name.",
@@ -68,7 +68,7 @@ class _AsWritten(GenerateJsonSchema):
 def study_schema() -> JsonSchemaValue:
     schema = Study.model_json_schema(schema_generator=_AsWritten)
     parts, keys, text = schema["$defs"], schema["properties"], {"type": "string"}
-    precision = any_spelling(TORCH_BITS | GGUF_BITS | dict.fromkeys(ALIASES))
+    precision = any_spelling(precision_names())
     parts["Variant"]["properties"]["precision"]["anyOf"][0] = precision
     parts["Variant"]["properties"]["launch"]["anyOf"].append(text)
     parts["Gate"]["properties"]["metric"]["examples"] = sorted(

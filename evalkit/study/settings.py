@@ -85,7 +85,7 @@ class Study(Settings):
         if self.machine.name in (offer.name for offer in self.offers):
             raise ValueError(f"offers: '{self.machine.name}' is the machine's name too. Rename one.")
         for variant in self.variants:
-            if not (variant.endpoint or variant.model or self.model):
+            if variant.takes_model and not (variant.model or self.model):
                 raise ValueError(f"variants: '{variant.name}' has no model. Add 'model' to it or the study.")
         if (self.sets or self.gates) and not (self.model or self.variants):
             raise ValueError("'sets' and 'gates' need a 'model' or 'variants' to be measured on.")

@@ -1,9 +1,11 @@
 """A variant: one precision of one model on one runtime, or a server that is already set up."""
 
+import pkgutil
 import re
 import shlex
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
@@ -11,35 +13,65 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 from evalkit.core.errors import suggest
 from evalkit.study.fields import Folded, Location, Name, Seconds, Settings, Usd, beside_study
 
-# Bits per weight, as a first guess at the size of a file that has not been built.
-TORCH_BITS = {"fp32": 32.0, "bf16": 16.0, "fp16": 16.0, "int8": 8.1, "nf4": 4.5}
-GGUF_BITS = {
-    "f32": 32.0, "f16": 16.0, "bf16": 16.0, "q8_0": 8.5, "q6_k": 6.6, "q5_1": 6.1, "q5_0": 5.6,
-    "q5_k_m": 5.7, "q5_k_s": 5.6, "q4_1": 5.1, "q4_0": 4.6, "q4_k_m": 4.9, "q4_k_s": 4.7, "iq4_nl": 4.7,
-    "iq4_xs": 4.5, "q3_k_l": 4.3, "q3_k_m": 4.0, "q3_k_s": 3.6, "iq3_m": 3.8, "iq3_s": 3.7, "iq3_xs": 3.5,
-    "iq3_xxs": 3.3, "q2_k": 3.2, "q2_k_s": 3.0, "iq2_m": 2.9, "iq2_s": 2.7, "iq2_xs": 2.6, "iq2_xxs": 2.4,
-    "iq1_m": 2.2, "iq1_s": 2.0, "tq2_0": 2.8, "tq1_0": 2.4, "mxfp4_moe": 8.5, "q1_0": 1.8,
-    "q2_0": 2.8,
-}  # fmt: skip
-NEEDS_IMATRIX = {"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s"}
-ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "float32": "fp32", "float16": "fp16",
-           "bfloat16": "bf16"}  # fmt: skip
-_GGUF_ONLY = ("kv_cache", "imatrix", "calibration", "gpu_layers")
-_ENDPOINT_ONLY = ("api_key_env", "launch", "api", "task", "max_spend", "extra_body")
+# A precision that several have runs on the first of them, unless the variant names another.
+RUNTIMES = {
+    "transformers": "evalkit.runtimes.torch:TRANSFORMERS",
+    "llama.cpp": "evalkit.runtimes.llamacpp:LLAMA_CPP",
+    "endpoint": "evalkit.runtimes.endpoint:ENDPOINT",
+}
+_ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "float32": "fp32", "float16": "fp16",
+            "bfloat16": "bf16"}  # fmt: skip
 
 Device = Annotated[Literal["cpu", "cuda", "metal"], Folded]
-Task = Literal["generate", "embed", "classify"]
 
 
-def is_gguf(model: str | None) -> bool:
-    return model is not None and model.lower().endswith(".gguf")
+class RuntimeTerms(Protocol):
+    """What a study is read by, of `runtimes.runtime.Runtime`, which explains each."""
+
+    name: str
+    precisions: Mapping[str, float]
+    synonyms: Mapping[str, str]
+    keys: tuple[str, ...]
+    keys_refusal: str
+    chosen_by: str | None
+    suffixes: tuple[str, ...]
+    takes_model: bool
+    remote: bool
+
+
+def find_runtime(name: str) -> RuntimeTerms:
+    return pkgutil.resolve_name(RUNTIMES[name])
+
+
+def _runtimes() -> list[RuntimeTerms]:
+    return [find_runtime(name) for name in RUNTIMES]
+
+
+def precision_names() -> list[str]:
+    """Every word that a study may give as a precision."""
+    return [*_precisions(), *_ALIASES]
+
+
+def _precisions() -> list[str]:
+    return list(dict.fromkeys(precision for runtime in _runtimes() for precision in runtime.precisions))
+
+
+def _reader(model: str) -> RuntimeTerms | None:
+    """The runtime that takes it as a ready-made file."""
+    return next((runtime for runtime in _runtimes() if model.lower().endswith(runtime.suffixes)), None)
 
 
 def precision_in_name(file: str) -> str | None:
-    """The GGUF type that a file's name announces, as in `Model-Q4_K_M.gguf`."""
-    name = PurePosixPath(file).name.lower().replace("fp16", "f16")
-    found = (kind for kind in GGUF_BITS if re.search(rf"(?<![a-z0-9]){kind}(?![a-z0-9_])", name))
+    """The precision that a file's name announces, as in `Model-Q4_K_M.gguf`. A bare name is a GGUF's."""
+    name, runtime = PurePosixPath(file).name.lower(), _reader(file) or find_runtime("llama.cpp")
+    name = name.replace("fp16", runtime.synonyms.get("fp16", "fp16"))
+    found = (kind for kind in runtime.precisions if re.search(rf"(?<![a-z0-9]){kind}(?![a-z0-9_])", name))
     return next(found, None)
+
+
+def _list_runtimes(schema: dict[str, Any]) -> None:
+    names = sorted(RUNTIMES, key=lambda name: (find_runtime(name).remote, name))
+    schema.update(enum=names, type="string")
 
 
 def _model_location(model: str, info: ValidationInfo) -> str:
@@ -55,7 +87,7 @@ ModelLocation = Annotated[str, Field(min_length=1), AfterValidator(_model_locati
 class Variant(Settings):
     name: Name
     precision: str | None = None  # none: a GGUF file as it is, or an endpoint
-    runtime: Literal["llama.cpp", "transformers", "endpoint"]
+    runtime: str = Field(json_schema_extra=_list_runtimes)
     model: str | None = None
     device: Device | None = None
     gpu_layers: int | None = Field(None, gt=0)
@@ -76,26 +108,30 @@ class Variant(Settings):
     @classmethod
     def _spelled_out(cls, given: Any, info: ValidationInfo) -> Any:
         if isinstance(given, str):
-            given = {"model" if is_gguf(given) else "precision": given}
+            given = {"model" if _reader(given) else "precision": given}
         if not isinstance(given, dict):
             return given
-        given = cls.known_entries(given)
-        if "endpoint" in given:
-            _refuse(given, ("precision", "device", *_GGUF_ONLY), "does not apply to an endpoint")
-            return {"name": given.get("model", "endpoint"), **given, "runtime": "endpoint"}
-        _refuse(given, _ENDPOINT_ONLY, "needs 'endpoint', the server's address")
+        given, runtimes = cls.known_entries(given), _runtimes()
+        if runtime := next((each for each in runtimes if each.chosen_by in given), None):
+            others = [key for each in runtimes for key in each.keys if key not in runtime.keys]
+            own = ["precision", "device"] if runtime.remote else ["precision"]
+            _refuse(given, [*own, *others], f"does not apply to {_with_article(runtime.name)}")
+            return {"name": given.get("model", runtime.name), **given, "runtime": runtime.name}
+        for unchosen in (each for each in runtimes if each.chosen_by):
+            _refuse(given, unchosen.keys, unchosen.keys_refusal)
         if "model" in given:
             given["model"] = _model_location(str(given["model"]), info)
-        if "precision" not in given:
-            if not is_gguf(given.get("model")):
-                raise ValueError("give a 'precision' (such as q8_0), a .gguf 'model', or an 'endpoint'.")
+        if "precision" in given:
+            name, runtime = _precision(str(given["precision"]), given.get("runtime"))
+            given["precision"] = name
+        elif runtime := _reader(given.get("model", "")):
             _refuse(given, ("imatrix", "calibration"), "needs a 'precision' to quantize to")
             name = precision_in_name(given["model"]) or PurePosixPath(given["model"]).stem
-            return {"name": name, **given, "runtime": "llama.cpp"}
-        given["precision"], given["runtime"] = _precision(str(given["precision"]), given.get("runtime"))
-        if given["runtime"] == "transformers":
-            _refuse(given, _GGUF_ONLY, "applies only to GGUF types, which run on llama.cpp")
-        return {"name": given["precision"], **given}
+        else:
+            raise ValueError("give a 'precision' (such as q8_0), a .gguf 'model', or an 'endpoint'.")
+        for other in runtimes:
+            _refuse(given, (key for key in other.keys if key not in runtime.keys), other.keys_refusal)
+        return {"name": name, **given, "runtime": runtime.name}
 
     @field_validator("launch", mode="before")
     @classmethod
@@ -125,25 +161,35 @@ class Variant(Settings):
             raise ValueError("give 'imatrix' or 'calibration', not both.")
         return self
 
+    @property
+    def remote(self) -> bool:
+        """Whether it is a server that is called, and not a model that evalkit loads."""
+        return find_runtime(self.runtime).remote
 
-def _refuse(given: dict[str, Any], keys: tuple[str, ...], why: str) -> None:
+    @property
+    def takes_model(self) -> bool:
+        """Whether its `model`, or else the study's, is a checkpoint or a ready-made file."""
+        return find_runtime(self.runtime).takes_model
+
+
+def _refuse(given: dict[str, Any], keys: Iterable[str], why: str) -> None:
     for key in keys:
         if key in given:
             raise ValueError(f"'{key}' {why}.")
 
 
-def _precision(written: str, runtime: object) -> tuple[str, str]:
+def _with_article(noun: str) -> str:
+    return f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}"
+
+
+def _precision(written: str, wanted: object) -> tuple[str, RuntimeTerms]:
     precision = written.strip().lower().replace("-", "_")
-    precision = ALIASES.get(precision, precision)
-    if precision not in TORCH_BITS | GGUF_BITS:
-        raise ValueError(f"unknown precision '{written}'. {suggest(precision, TORCH_BITS | GGUF_BITS)}")
-    natural = "transformers" if precision in TORCH_BITS else "llama.cpp"
-    if runtime in (None, natural):
-        return precision, natural
-    other = {
-        "llama.cpp": {"fp32": "f32", "fp16": "f16", "bf16": "bf16"},
-        "transformers": {"f32": "fp32", "f16": "fp16"},
-    }.get(str(runtime), {})
-    if precision not in other:
-        raise ValueError(f"{precision} runs on {natural}, not on '{runtime}'. Leave 'runtime' out.")
-    return other[precision], str(runtime)
+    precision = _ALIASES.get(precision, precision)
+    natural = next((runtime for runtime in _runtimes() if precision in runtime.precisions), None)
+    if natural is None:
+        raise ValueError(f"unknown precision '{written}'. {suggest(precision, _precisions())}")
+    runtime = find_runtime(str(wanted)) if str(wanted) in RUNTIMES else natural
+    own = runtime.synonyms.get(precision, precision)
+    if wanted not in (None, runtime.name) or own not in runtime.precisions:
+        raise ValueError(f"{precision} runs on {natural.name}, not on '{wanted}'. Leave 'runtime' out.")
+    return own, runtime

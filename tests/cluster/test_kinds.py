@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from evalkit.core.errors import InputError, StageError
-from evalkit.models.defaults import resolve
 from evalkit.run import Run
+from evalkit.stages.prepare.lineup import resolve
 from evalkit.study import build_study
 from evalkit.workflows.check import validate
 from evalkit.workflows.cluster import check_address

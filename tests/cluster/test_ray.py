@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from evalkit.run import Run
-from evalkit.stages.speed import checkpoints
+from evalkit.stages.speed.measurement import Measurement
 from tests.cluster.loopback import Cluster
 from tests.commands import EVALKIT, until, write_study
 from tests.measured import SMALL
@@ -151,7 +151,7 @@ def test_killing_a_node_and_then_the_driver_loses_nothing(cluster, study, local,
         until(lambda: saved(tmp_path, rounds), 600, process)
         process.kill()
         assert "Lost node" in process.communicate()[1]
-    scored, first = saved(tmp_path, scores), checkpoints.load(next(tmp_path.glob(rounds)))
+    scored, first = saved(tmp_path, scores), Measurement.load(next(tmp_path.glob(rounds)))
     assert kept.items() < scored.items()
 
     with driver(cluster, study, run.path, "--only", "quality,speed") as process:

@@ -9,7 +9,7 @@ from evalkit.run import Run
 from evalkit.stages.quality.scored import Scored
 from evalkit.stages.quality.stage import apply_gates
 from evalkit.stages.quality.summary import summarize
-from evalkit.stages.speed.figures import repeated, row
+from evalkit.stages.speed.tables import repeated, row
 from evalkit.study import build_study
 
 # Loss in nats a token, about as on SmolLM2-135M; and how far each moves an answer's scores.

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from evalkit.core.errors import InputError, StageError
-from evalkit.models import converter
-from evalkit.models.defaults import resolve
 from evalkit.models.source import describe
 from evalkit.runtimes import worker
+from evalkit.runtimes.llamacpp import converter
+from evalkit.stages.prepare.lineup import resolve
 from evalkit.study import build_study
 from evalkit.workflows.check import validate
 from evalkit.workflows.check.plan import describe as plan_of

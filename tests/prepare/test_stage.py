@@ -3,19 +3,19 @@ import pytest
 
 from evalkit.core import host
 from evalkit.core.errors import StageError
-from evalkit.models import defaults
-from evalkit.runtimes.build import Build
-from evalkit.stages.prepare import conversion, stage
-from evalkit.stages.prepare.probe import probe
-from evalkit.study import build_study
-from evalkit.study.variants import GGUF_BITS
+from evalkit.runtimes import worker
+from evalkit.runtimes.llamacpp import GGUF_BITS
+from evalkit.runtimes.runtime import USABLE_MEMORY, Build, ConversionCheck, runtime_named
+from evalkit.stages.prepare import conversion, lineup, stage
+from evalkit.stages.prepare.conversion import probe
+from evalkit.study import Variant, build_study
 from tests.steps import DOCS, figure, notes, take
 
 
 @pytest.fixture
 def check(tiny_model, tiny_gguf, tmp_path, monkeypatch):
     """The conversion check's results for the tiny GGUF after `damage`, with both runtimes in this process."""
-    monkeypatch.setattr(conversion.worker, "call", lambda _, **arguments: probe(**arguments))
+    monkeypatch.setattr(worker, "call", lambda _, **arguments: probe(**arguments))
 
     def check(damage, unchecked_because=None):
         file = tmp_path / "damaged.gguf"
@@ -24,8 +24,8 @@ def check(tiny_model, tiny_gguf, tmp_path, monkeypatch):
         damage(reader)
         reader.data.flush()
         builds = (
-            Build("transformers", str(tiny_model), "fp32", "generate", 512),
-            Build("llama.cpp", str(file), "f16", "generate", 512),
+            Build(runtime_named("transformers"), str(tiny_model), "fp32", "generate", 512),
+            Build(runtime_named("llama.cpp"), str(file), "f16", "generate", 512),
         )
         return {each.check: each for each in conversion.check_conversion(*builds, unchecked_because)}
 
@@ -62,7 +62,7 @@ def test_where_the_original_does_not_fit_only_tokens_are_checked(check):
 
 def test_a_conversion_fault_stops_the_gguf_variants_unless_it_is_allowed(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        stage.Preparation, "_checked", lambda *_: [conversion.Finding("RoPE", "fault", "It was lost.")]
+        stage.Preparation, "_checked", lambda *_: [ConversionCheck("RoPE", "fault", "It was lost.")]
     )
     study = {"model": str(tiny_model), "variants": ["q8_0"], "sets": [DOCS]}
     variants = take(tmp_path, "quantize", **study).table("variants")
@@ -89,7 +89,7 @@ def test_every_type_that_a_study_accepts_is_one_that_llama_cpp_writes():
 def test_an_interrupted_quantization_leaves_no_file_to_be_reused(
     tiny_gguf, tmp_path, monkeypatch, empty_cache
 ):
-    real = stage.worker.call
+    real = worker.call
 
     def half_way(task, **arguments):
         if arguments.get("precision") != "q5_1":
@@ -99,7 +99,7 @@ def test_an_interrupted_quantization_leaves_no_file_to_be_reused(
 
     study = {"model": str(tiny_gguf), "variants": ["q5_1", "q8_0"], "sets": [DOCS]}
     with monkeypatch.context() as patch:
-        patch.setattr(stage.worker, "call", half_way)
+        patch.setattr(worker, "call", half_way)
         assert list(take(tmp_path, "quantize", **study).table("variants")["status"]) == ["ok", "failed", "ok"]
     assert not [file for file in (empty_cache / "gguf").glob("*q5_1*") if file.suffix != ".lock"]
     variants = take(tmp_path, "quantize", **study).table("variants")
@@ -111,11 +111,11 @@ def test_an_interrupted_quantization_leaves_no_file_to_be_reused(
 def test_the_default_reference_is_the_most_precise_form_that_fits(
     tiny_model, tiny_gguf, tmp_path, monkeypatch
 ):
-    source = defaults.describe(str(tiny_model))
-    room = defaults.scoring_bytes(source, "q8_0") + 1
-    monkeypatch.setattr(host, "memory_bytes", lambda: room / defaults.USABLE_MEMORY)
+    source = lineup.describe(str(tiny_model))
+    room = lineup.scoring_bytes(Variant.model_validate("q8_0"), source) + 1
+    monkeypatch.setattr(host, "memory_bytes", lambda: room / USABLE_MEMORY)
     study = {"model": str(tiny_model), "variants": ["fp32", "q4_0"], "sets": [DOCS]}
-    assert defaults.resolve(build_study(study)).study.reference == "q8_0"
+    assert lineup.resolve(build_study(study)).study.reference == "q8_0"
     run = take(tmp_path, "quantize", **study)
     assert figure(run.table("variants"), "status", variant="fp32") == "skipped"
     assert "Its own loss is unknown" in notes(run) and "The logits were not checked" in notes(run)

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 from scipy.special import log_softmax
 
-from evalkit.runtimes.build import Build
 from evalkit.runtimes.protocols import Logits
+from evalkit.runtimes.runtime import Build, runtime_named
 from evalkit.stages.quality import tasks
 from evalkit.stages.quality.states import ReferenceStates
 from evalkit.stages.quality.store import Store
@@ -36,7 +36,7 @@ class Bigrams:
 
     def __init__(self, folder, seed, cap=None, vocabulary=50):
         self.vectors, self.layer = np.random.default_rng(seed).normal(size=(2, vocabulary, 4)).astype("f4")
-        self.cap, self.build = cap, Build("transformers", str(folder), "fp32", "generate", 512)
+        self.cap, self.build = cap, Build(runtime_named("transformers"), str(folder), "fp32", "generate", 512)
         folder.mkdir(exist_ok=True)
         save_file({"head": self.layer}, folder / "model.safetensors")
 

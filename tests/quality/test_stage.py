@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 import evalkit
-from evalkit.runtimes.build import Build, load
+from evalkit.runtimes.runtime import Build, runtime_named
 from evalkit.stages.quality.divergence import measure
 from evalkit.stages.quality.states import ReferenceStates
 from evalkit.study import build_study
@@ -102,7 +102,7 @@ def test_a_token_that_both_rule_out_leaves_the_divergence_as_it_was():
 
 @pytest.mark.parametrize(("cap", "kept"), [(None, np.float32), (2.0, np.float16)])
 def test_hidden_states_stand_for_the_logits_only_where_they_give_them_back(tiny_model, tmp_path, cap, kept):
-    model = load(Build("transformers", str(tiny_model), "fp32", "generate", 512), 1)
+    model = Build(runtime_named("transformers"), str(tiny_model), "fp32", "generate", 512).load(1)
     [block] = model.logits(list(range(5, 45)), 20, hidden=True)
     if cap:
         block = block._replace(values=cap * np.tanh(block.values / cap))

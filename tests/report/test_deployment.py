@@ -73,6 +73,6 @@ def test_there_is_no_command_for_what_llama_server_cannot_serve(copy_of):
 
 def test_the_micro_batch_is_the_one_that_the_runtime_measures_with():
     from evalkit.report.sections.deployment import _MICRO_BATCH
-    from evalkit.runtimes.llamacpp.native import MICRO_BATCH
+    from evalkit.runtimes.llamacpp.server import MICRO_BATCH
 
     assert _MICRO_BATCH == MICRO_BATCH

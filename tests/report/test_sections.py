@@ -275,7 +275,7 @@ def test_a_failover_drill_and_the_cost_of_http_are_shown(copy_of):
 
 
 def test_importing_the_report_loads_no_model_and_no_plotting():
-    heavy = ["torch", "llama_cpp", "transformers", "evalkit.runtimes", "matplotlib", "nbconvert"]
+    heavy = ["torch", "llama_cpp", "transformers", "aiohttp", "matplotlib", "nbconvert"]
     code = f"import sys, evalkit.report; print([name for name in {heavy} if name in sys.modules])"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

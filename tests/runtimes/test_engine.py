@@ -1,12 +1,10 @@
 """The serving loop, on a stepper whose steps take a known time."""
 
-import time
-
 import pytest
 
-from evalkit.core import scheduler
-from evalkit.runtimes.engine import Engine, EngineSettings, Job
+from evalkit.runtimes.engine import Engine, EngineJob, EngineSettings
 from evalkit.runtimes.protocols import Request
+from tests.toy_runtime import SetClock
 
 STEP_S = 0.02
 EOS = 2
@@ -15,14 +13,13 @@ EOS = 2
 class Sleeper:
     """A model that would end every answer at once."""
 
-    policy = scheduler.CONTINUOUS
-
     def __init__(self):
         self.held = {}
         self.evaluated = 0
+        self.clock = SetClock()
 
     def step(self, chunks):
-        time.sleep(STEP_S)
+        self.clock.sleep(STEP_S)
         for chunk in chunks:
             assert chunk.depth == self.held.get(chunk.slot, 0)
             self.held[chunk.slot] = chunk.depth + len(chunk.tokens)
@@ -41,7 +38,8 @@ class Sleeper:
 
 def serve(requests, concurrency=None, limit_s=30, slots=2, **settings):
     model = Sleeper()
-    engine = Engine(model, EngineSettings(slots, 1000, **settings), lambda text: [1] * len(text), model)
+    settings = EngineSettings(slots, 1000, **settings)
+    engine = Engine(model, settings, lambda text: [1] * len(text), model, clock=model.clock)
     return model, engine.serve(requests, concurrency=concurrency, send_s=limit_s, limit_s=limit_s)
 
 
@@ -58,7 +56,7 @@ def test_the_same_prompt_is_evaluated_each_time_and_the_length_is_forced():
 def test_latency_counts_from_the_scheduled_arrival_though_the_engine_was_busy():
     _, trial = serve([request(outputs=10), request(outputs=1, at=0.001)], slots=1)
     assert trial.timings[1].arrival_s == 0.001
-    assert trial.timings[1].ttft_ms >= 11 * STEP_S * 1000 - 1
+    assert trial.timings[1].ttft_ms == pytest.approx(11 * STEP_S * 1000 - 1, abs=0.5)
 
 
 def test_a_long_prompt_is_evaluated_in_chunks_beside_a_running_answer():
@@ -96,7 +94,7 @@ class Reciter(Sleeper):
 @pytest.mark.parametrize(("opening", "start"), [("", "<think>"), ("<think>", "")])
 def test_a_stop_string_ends_the_answer_and_not_the_reasoning(opening, start):
     model = Reciter(start + "Five?\nNo.</think>\n\nFour.\nAnd on and on")
-    job = Job(list(map(ord, f"Two and two?{opening}")), 100, ["\n"])
+    job = EngineJob(list(map(ord, f"Two and two?{opening}")), 100, ["\n"])
     Engine(model, EngineSettings(1, 1000), list, model).complete([job])
     assert job.ended and job.answer(model) == "Four.\n"
 

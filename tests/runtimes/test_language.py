@@ -10,12 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from evalkit.core.errors import StageError
-from evalkit.runtimes.build import Build, load, load_tokenizer
 from evalkit.runtimes.engine import EngineSettings
+from evalkit.runtimes.language import BLOCK, prompt_tokens
 from evalkit.runtimes.llamacpp import native
-from evalkit.runtimes.packing import BLOCK
 from evalkit.runtimes.protocols import Question
-from evalkit.runtimes.tokens import prompt_tokens
+from evalkit.runtimes.runtime import Build, runtime_named
 from tests import ggufs
 
 PROMPTS = ["The", "A class definition is an executable statement, and it defines", "If the name is bound"]
@@ -24,12 +23,12 @@ PROMPTS = ["The", "A class definition is an executable statement, and it defines
 @pytest.fixture(scope="module", params=["transformers", "llama.cpp"])
 def build(request, tiny_model, tiny_gguf):
     path, precision = (tiny_model, "fp32") if request.param == "transformers" else (tiny_gguf, "f16")
-    return Build(request.param, str(path), precision, "generate", 512)
+    return Build(runtime_named(request.param), str(path), precision, "generate", 512)
 
 
 @pytest.fixture(scope="module")
 def model(build):
-    return load(build, 1)
+    return build.load(1)
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +97,10 @@ def test_a_byte_pair_vocabulary_keeps_the_spaces_before_punctuation(tmp_path):
     writer.add_token_list([*map(chr, range(33, 127)), "Ċ", "Ġ", "Ġa"])
     writer.add_token_merges(["Ġ a"])
     ggufs.finish(writer)
-    tokenizer, text = load_tokenizer(tmp_path / "vocabulary.gguf", False), " a != b , it 's a ."
+    tokenizer, text = (
+        runtime_named("llama.cpp").tokenizer(tmp_path / "vocabulary.gguf", False),
+        " a != b , it 's a .",
+    )
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
@@ -123,7 +125,7 @@ def test_logits_come_in_bounded_blocks_however_long_the_text(model, plain):
 
 
 def test_both_thread_counts_are_those_given_and_not_the_librarys_own(tiny_gguf):
-    model = load(Build("llama.cpp", str(tiny_gguf), "f16", "generate", 512), 3)
+    model = Build(runtime_named("llama.cpp"), str(tiny_gguf), "f16", "generate", 512).load(3)
     handle = model.stepper(EngineSettings(1, 64))._context.handle
     assert (llama_cpp.llama_n_threads_batch(handle), llama_cpp.llama_n_threads(handle)) == (3, 3)
     model.set_threads(prefill=2, decode=1)
@@ -134,7 +136,7 @@ def test_a_gpu_that_is_not_there_is_an_error_and_not_a_cpu_run(build):
     if torch.cuda.is_available():
         pytest.skip("this machine has a GPU")
     with pytest.raises(StageError, match="cuda was asked for"):
-        load(replace(build, device="cuda"), 1)
+        replace(build, device="cuda").load(1)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +144,8 @@ def test_a_gpu_that_is_not_there_is_an_error_and_not_a_cpu_run(build):
 )
 def test_layers_go_to_the_named_device_and_are_counted(tiny_gguf, monkeypatch, layers, placement):
     monkeypatch.setitem(native._GPUS, "cuda", b"CPU")  # the one device that every machine has
-    build = Build("llama.cpp", str(tiny_gguf), "f16", "generate", 512, device="cuda", gpu_layers=layers)
-    model = load(build, 1)
+    build = Build(
+        runtime_named("llama.cpp"), str(tiny_gguf), "f16", "generate", 512, device="cuda", gpu_layers=layers
+    )
+    model = build.load(1)
     assert model.facts()["placement"] == placement and model.generate(PROMPTS[:1], 2, [])[0].output

@@ -17,7 +17,7 @@ from evalkit.core.errors import InputError, StageError
 from evalkit.core.files import file_sha256
 from evalkit.models.gguf_file import read_header
 from evalkit.runtimes import worker
-from evalkit.runtimes.build import Build
+from evalkit.runtimes.runtime import Build
 from evalkit.stages.quality.tasks import Batch
 from evalkit.workflows import serve as serving
 from evalkit.workflows.serve import choice
@@ -101,7 +101,7 @@ def server(tiny_model, tmp_path_factory):
 
 
 def scored_answers(run, variant, prompts, max_tokens):
-    build = Build.restore(run.manifest["variants"][variant]["build"])
+    build = Build.restore(run.info.variants[variant].build)
     batches = [Batch("answers", {"max_tokens": max_tokens, "stop": []}, [prompt]) for prompt in prompts]
     *rows, _ = worker.stream("evalkit.stages.quality.tasks:score", threads=1, target=build, batches=batches)
     return [row for (row,) in rows]

@@ -4,11 +4,11 @@ import pytest
 
 from evalkit.inputs.demand import resolve_demand
 from evalkit.inputs.logs import RequestLog
-from evalkit.runtimes.build import Build
+from evalkit.runtimes.runtime import Build, runtime_named
 from evalkit.stages.speed.planning import plan_for
 from evalkit.study import build_study
 
-BUILD = Build("llama.cpp", "", "q8_0", "generate", 8192)
+BUILD = Build(runtime_named("llama.cpp"), "", "q8_0", "generate", 8192)
 
 
 def planned(time_s, input_tokens, texts=(), sets=(), **workload):

@@ -6,13 +6,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from evalkit.core import host
+from evalkit.runtimes.endpoint import ENDPOINT
 from evalkit.runtimes.engine import Engine, EngineSettings
+from evalkit.runtimes.llamacpp import LLAMA_CPP
 from evalkit.runtimes.protocols import Request, Timing, Trial
 from evalkit.stages.cost import what_if
-from evalkit.stages.speed import caveats, figures, rounds, servers, sweeps, telemetry
-from evalkit.stages.speed.load_profile import LoadProfile
-from evalkit.stages.speed.measurement import Course, Ending, Measurement, Result
-from evalkit.stages.speed.prompts import Prompts
+from evalkit.stages.speed import caveats, scenarios, servers, tables, telemetry
+from evalkit.stages.speed.load_profile import LoadProfile, Prompts
+from evalkit.stages.speed.measurement import Ending, Measurement, Result, RoundState
 from evalkit.study import stored_study
 from tests.mock_server import MockServer
 from tests.runtimes.test_engine import Sleeper
@@ -46,9 +48,10 @@ def test_every_prompt_token_is_really_evaluated(run):
 
 
 def test_a_probe_reads_prompts_beside_running_answers():
-    engine = Engine(model := Sleeper(), EngineSettings(4, 100), lambda text: [1] * len(text), model)
+    model = Sleeper()
+    engine = Engine(model, EngineSettings(4, 100), lambda text: [1] * len(text), model, clock=model.clock)
     single = engine.serve([Request("x", 1, 2)] * 3, concurrency=1, send_s=9, limit_s=9)
-    arrivals_s, outputs = sweeps.joining(single, 4)
+    arrivals_s, outputs = scenarios.joining(single, 4)
     mixed = engine.serve(
         [Request("x", 1, outputs, at) for at in arrivals_s], concurrency=None, send_s=9, limit_s=9
     )
@@ -115,7 +118,7 @@ def test_a_slow_request_ends_the_timing_only_if_its_length_is_common_enough(long
     profile = LoadProfile(np.array([[900, 4]] * long_ones + [[10, 4]] * 99), {})
     plan = SimpleNamespace(profile=profile, targets_ms={("latency_ms", 95): 100}, metered=False)
     single = Trial([Timing(0, 900, 4, "ok", 500, 500, 500)], [], 1)
-    assert bool(rounds._missed_target(SimpleNamespace(plan=plan, encodes=False), single)) == given_up
+    assert bool(scenarios._missed_target(SimpleNamespace(plan=plan, encodes=False), single)) == given_up
 
 
 def test_a_budget_too_short_for_one_request_says_so(tmp_path):
@@ -175,7 +178,7 @@ def test_a_launched_server_is_timed_drilled_and_held_against_its_file_in_process
 def test_what_http_adds_does_not_grow_with_the_spread_of_request_sizes():
     def timed(*latencies_ms):
         trial = Trial([Timing(0, 8, 2, "ok", latency_ms=ms) for ms in latencies_ms], [], 1)
-        return Measurement(Course(0), [[Result("single", {}, trial, None)]])
+        return Measurement(RoundState(0), [[Result("single", {}, trial, None)]])
 
     (row,) = servers.http_overhead(timed(14, 1006, 105), timed(10, 1000, 100))
     assert (row["value"], row["high"]) == pytest.approx((5, 5 + 4.303 / 3**0.5), rel=1e-3)
@@ -206,22 +209,22 @@ def test_another_rate_redoes_the_load_tests_and_own_prompts_are_counted_by_the_s
 
 def test_only_the_last_round_is_timed_again_under_another_load():
     plan = SimpleNamespace(load="old", targets="any")
-    courses = [Course(80, 1), Course(50, 2), Course(0, 3, tested_load="old")]
-    saved = Measurement(courses[-1], [["a"], ["b"], ["c"]], [Ending(course, {}, {}) for course in courses])
+    states = [RoundState(80, 1), RoundState(50, 2), RoundState(0, 3, tested_load="old")]
+    saved = Measurement(states[-1], [["a"], ["b"], ["c"]], [Ending(state, {}, {}) for state in states])
     assert saved.resumed(plan, 120).done
     plan.load = "new"
     again = saved.resumed(plan, 120)
-    assert (again.results, again.course, again.done) == (["a", "b"], courses[1], False)
+    assert (again.results, again.state, again.done) == (["a", "b"], states[1], False)
 
 
 def open_loop(served, behind):
     timings = [Timing(at, 8, 2, "ok", 5, 5, 10 + at % 7) for at in range(served)] + [Timing(0, 8, 2)] * behind
-    return Result("peak", {"offered_rps": 20}, Trial(timings, [], 10), telemetry.Usage(np.nan, 0, 0))
+    return Result("peak", {"offered_rps": 20}, Trial(timings, [], 10), telemetry.MachineUse(np.nan, 0, 0))
 
 
 def test_a_percentile_needs_enough_samples_and_does_not_forget_stragglers():
     def known(result):
-        rows = pd.DataFrame(figures.trial_rows([result], {}, None)).dropna(subset="value")
+        rows = pd.DataFrame(tables.trial_rows([result], {}, None)).dropna(subset="value")
         return [metric for metric in rows["metric"] if metric.startswith("latency")]
 
     assert known(open_loop(30, 0)) == ["latency_ms_p50"]
@@ -233,7 +236,7 @@ def test_a_failed_stream_has_no_latency_and_guessed_counts_give_estimated_rates(
     timings = [Timing(0, 8, 2, "ok", 5, 5, 10, counts_estimated=True)] * 6 + [
         Timing(0, 8, 2, "failed", 1, 1, 2)
     ] * 9
-    rows = pd.DataFrame(figures.trial_rows([Result("single", {}, Trial(timings, [], 1), None)], {}, None))
+    rows = pd.DataFrame(tables.trial_rows([Result("single", {}, Trial(timings, [], 1), None)], {}, None))
     assert (figure(rows, metric="latency_ms_p50"), figure(rows, metric="error_rate")) == (10, 0.6)
     assert figure(rows, "evidence", metric="decode_tokens_per_s") == "estimated"
 
@@ -247,7 +250,7 @@ def test_no_two_prompts_that_a_server_is_sent_start_alike():
 
 
 def test_overload_has_its_verdict_and_the_rate_that_was_sustained():
-    rows = pd.DataFrame(figures.trial_rows([open_loop(50, 150)], {}, None))
+    rows = pd.DataFrame(tables.trial_rows([open_loop(50, 150)], {}, None))
     assert figure(rows, "note", metric="requests_per_s") == "cannot keep up: offered 20/s, it sustained 5/s"
     assert figure(rows, metric="error_rate") == 0.75
 
@@ -255,17 +258,17 @@ def test_overload_has_its_verdict_and_the_rate_that_was_sustained():
 def test_a_round_that_the_budget_cut_off_does_not_lower_the_rate_at_full_load():
     wave, cut = [Timing(0, 8, 2, "ok", 5, 5, 2000)] * 4, [Timing(0, 8, 2)] * 4
     whole, half, nothing = (
-        Result("bulk", {"concurrency": 4}, Trial(timings, [], seconds), telemetry.Usage(np.nan, 0, 0))
+        Result("bulk", {"concurrency": 4}, Trial(timings, [], seconds), telemetry.MachineUse(np.nan, 0, 0))
         for timings, seconds in ((wave, 2), (wave + cut, 3.9), (cut, 1))
     )
-    rows = pd.DataFrame(figures.trial_rows([whole, half, nothing], {}, 100))
+    rows = pd.DataFrame(tables.trial_rows([whole, half, nothing], {}, 100))
     rates = ("requests_per_s", "output_tokens_per_s", "energy_j_per_request")
     assert [figure(rows, metric=metric) for metric in rates] == [2, 4, 50]
-    assert Course(0, capacities_rps=[2, 0, 0]).capacity_rps == 2
+    assert RoundState(0, capacities_rps=[2, 0, 0]).capacity_rps == 2
 
-    assert np.isnan(figure(pd.DataFrame(figures.trial_rows([nothing], {}, None)), metric="requests_per_s"))
+    assert np.isnan(figure(pd.DataFrame(tables.trial_rows([nothing], {}, None)), metric="requests_per_s"))
     results = [whole._replace(scenario="single"), nothing]
-    (note,) = caveats.on_variant("q", "endpoint", results, [Ending(Course(0), {}, {})])
+    (note,) = caveats.on_variant("q", ENDPOINT, results, [Ending(RoundState(0), {}, {})])
     assert note.warning and "Raise speed.budget" in note.text
 
 
@@ -277,24 +280,24 @@ def test_a_load_test_with_no_answer_counts_only_if_it_had_time_for_one(duration_
         plan=SimpleNamespace(
             profile=profile, metered=False, max_utilization=0.7, engine=EngineSettings(4, 256)
         ),
-        course=Course(0, capacities_rps=[2]),
+        state=RoundState(0, capacities_rps=[2]),
         random=np.random.default_rng(0),
         left_s=lambda: duration_s,
         most=lambda _: 3,
         drawn=lambda *_: [],
         trial=lambda *_, **__: unanswered,
     )
-    assert len(list(rounds._load_tests(bench))) == kept
+    assert len(list(scenarios._load_tests(bench))) == kept
 
 
 def test_steal_crowding_and_a_build_that_wastes_the_cpu_are_warned_of(monkeypatch):
-    monkeypatch.setattr(caveats.host, "cpu", lambda: {"instruction_sets": ["avx2", "fma"]})
-    result = open_loop(9, 0)._replace(scenario="single", usage=telemetry.Usage(np.nan, 0.2, 0.4))
+    monkeypatch.setattr(host, "cpu", lambda: {"instruction_sets": ["avx2", "fma"]})
+    result = open_loop(9, 0)._replace(scenario="single", usage=telemetry.MachineUse(np.nan, 0.2, 0.4))
     found = caveats.on_variant(
         "q",
-        "llama.cpp",
+        LLAMA_CPP,
         [result],
-        [Ending(Course(0), {}, {"build_features": ["FMA"], "placement": "1 of 3 layers on the GPU"})],
+        [Ending(RoundState(0), {}, {"build_features": ["FMA"], "placement": "1 of 3 layers on the GPU"})],
     )
     warnings = " ".join(note.text for note in found if note.warning)
     assert "without the CPU's AVX2," in warnings and "took 20%" in warnings and "a core 40%" in warnings
@@ -304,9 +307,11 @@ def test_steal_crowding_and_a_build_that_wastes_the_cpu_are_warned_of(monkeypatc
 def test_the_time_lost_to_others_is_recorded_for_each_variant(run):
     lost = run.records("engines")[["steal", "crowding"]]
     assert len(lost) == 2 and ((lost >= 0) & (lost < 1)).all(axis=None)
-    results = [open_loop(9, 0)._replace(usage=telemetry.Usage(np.nan, 0.2, share)) for share in (0.1, 0.5)]
-    assert caveats.time_lost(results, "llama.cpp") == pytest.approx((0.2, 0.3))
-    assert np.isnan(caveats.time_lost(results, "endpoint")[1])
+    results = [
+        open_loop(9, 0)._replace(usage=telemetry.MachineUse(np.nan, 0.2, share)) for share in (0.1, 0.5)
+    ]
+    assert tables.time_lost(results, remote=False) == pytest.approx((0.2, 0.3))
+    assert np.isnan(tables.time_lost(results, remote=True)[1])
 
 
 @pytest.mark.parametrize(("round_robin", "spread"), [(True, 0.5), (False, 1)])

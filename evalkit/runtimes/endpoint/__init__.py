@@ -1,8 +1,40 @@
-"""Any OpenAI-compatible server as a runtime."""
+"""Any OpenAI-compatible server as a runtime. Nothing is built: `targets.Remote` connects to it."""
 
-from evalkit.runtimes.endpoint.client import Endpoint
-from evalkit.runtimes.endpoint.failover import failover_drill
-from evalkit.runtimes.endpoint.launch import Launched
-from evalkit.runtimes.endpoint.spending import Spending
+from __future__ import annotations
 
-__all__ = ["Endpoint", "Launched", "Spending", "failover_drill"]
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from evalkit.core.errors import InputError
+from evalkit.runtimes.endpoint.keys import read_key
+from evalkit.runtimes.runtime import Runtime
+
+if TYPE_CHECKING:
+    from evalkit.models.source import Source
+    from evalkit.study import Study, Variant
+
+
+class OpenAiApi(Runtime):
+    name = "endpoint"
+    chosen_by = "endpoint"
+    keys = ("api_key_env", "launch", "api", "task", "max_spend", "extra_body")
+    keys_refusal = "needs 'endpoint', the server's address"
+    takes_model = False  # a variant's `model` is only what the server calls it
+    remote = True
+
+    def check(self, variant: Variant, source: Source | None, study: Study) -> None:
+        key = read_key(variant).get_secret_value()
+        if len(key) >= 8 and key in variant.model_dump_json():
+            raise InputError(
+                f"variants: '{variant.name}' spells out its API key, which the run folder would then hold. "
+                "A launched server inherits the environment, so let it read the key there."
+            )
+
+    def named_code(self, variant: Variant) -> Iterator[str]:
+        if variant.launch:
+            yield f"a 'launch' command for '{variant.name}'"
+        key = f"your {variant.api_key_env} and " if variant.api_key_env else ""
+        yield f"the server {variant.endpoint}, which would be sent {key}the sets"
+
+
+ENDPOINT = OpenAiApi()

@@ -1,18 +1,19 @@
 """An OpenAI-compatible server behind the protocols of a runtime."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 
 from evalkit.core.messages import plain_text, without_reasoning
+from evalkit.models.kinds import model_kind
 from evalkit.runtimes.endpoint import logprobs
 from evalkit.runtimes.endpoint.connection import Call, Connection
 from evalkit.runtimes.endpoint.dialect import Dialect, embedding_call, find_dialect
-from evalkit.runtimes.endpoint.load import LoadTest
+from evalkit.runtimes.endpoint.load import HttpTrial
 from evalkit.runtimes.endpoint.replies import Failure, Reply
 from evalkit.runtimes.endpoint.spending import Spending
-from evalkit.runtimes.protocols import Answer, Encoded, Floats, Prompt, Question, Request, Role, Trial
+from evalkit.runtimes.protocols import Completion, Encoded, Floats, Prompt, Question, Request, Role, Trial
 from evalkit.study import Variant
 
 EMBEDDING_BATCH = 32
@@ -22,11 +23,9 @@ SHORTEST_CHARACTERS = 16  # if a text this short is still too long, it is not th
 class Endpoint:
     """Generator, ChoiceScorer, TextScorer, Embedder and Server. What the server cannot do is a StageError."""
 
-    def __init__(
-        self, variant: Variant, task: Literal["generate", "embed"], budget: Spending | None = None
-    ) -> None:
+    def __init__(self, variant: Variant, task: str, budget: Spending | None = None) -> None:
         self.variant = variant
-        self.task = task
+        self.kind = model_kind(task)
         self._connection = Connection(variant, budget)
         self._dialect: Dialect | None = None
         self._logprobs_checked = False
@@ -46,11 +45,11 @@ class Endpoint:
         """What a reader of the figures so far has to know."""
         return list(self._notes.values())
 
-    def generate(self, prompts: Sequence[Prompt], max_tokens: int, stop: Sequence[str]) -> list[Answer]:
+    def generate(self, prompts: Sequence[Prompt], max_tokens: int, stop: Sequence[str]) -> list[Completion]:
         """Stop strings are applied here, because at the server they would also end the reasoning."""
         dialect = self._find_dialect()
 
-        async def answer(prompt: Prompt) -> Answer:
+        async def answer(prompt: Prompt) -> Completion:
             sent = prompt
             while isinstance(result := await self._connection.ask(dialect.call(sent, max_tokens)), Failure):
                 self._raise_unless_too_long(result)
@@ -89,7 +88,7 @@ class Endpoint:
 
     def probe(self) -> None:
         """Make sure that the server answers, and learn which fields it takes. `serve` does so untimed."""
-        if self.task == "generate":
+        if self.kind.decodes:
             self._find_dialect()
         else:
             self.embed(["Hello"], "text")
@@ -103,17 +102,17 @@ class Endpoint:
         limit_s: float,
         natural: bool = False,
     ) -> Trial:
-        """See `Server`. With `natural`, a request's `output_tokens` is only a limit on its answer."""
-        dialect = self._find_dialect() if self.task == "generate" else None
+        """See `Server`. With `natural`, a request's `output_units` is only a limit on its answer."""
+        dialect = self._find_dialect() if self.kind.decodes else None
 
         def build(request: Request) -> Call:
             if dialect is None:
-                return embedding_call(self.variant, [plain_text(request.prompt)])
+                return embedding_call(self.variant, [plain_text(request.payload)])
             return dialect.call(
-                request.prompt, max(request.output_tokens, 1), stream=True, forced=not natural
+                request.payload, max(request.output_units, 1), stream=True, forced=not natural
             )
 
-        load = LoadTest(self._connection, build, forced=not natural, send_s=send_s)
+        load = HttpTrial(self._connection, build, forced=not natural, send_s=send_s)
         trial = self._connection.run(load.run(requests, concurrency, limit_s))
         self._notes |= load.notes
         return trial
@@ -130,7 +129,7 @@ class Endpoint:
             self._connection.run(logprobs.check_support(self._connection))
             self._logprobs_checked = True
 
-    def _read_answer(self, reply: Reply, stop: Sequence[str]) -> Answer:
+    def _read_answer(self, reply: Reply, stop: Sequence[str]) -> Completion:
         try:
             choice = reply.body["choices"][0]
             message = choice["message"] if "message" in choice else {"content": choice["text"]}
@@ -149,7 +148,7 @@ class Endpoint:
                 "reasoning. Raise the set's 'max_tokens'."
             )
         output = text[: min(ends, default=None)].strip()
-        return Answer(output, reply.usage.input_tokens, reply.usage.output_tokens, cut_off)
+        return Completion(output, reply.usage.input_tokens, reply.usage.output_tokens, cut_off)
 
     async def _embed_batch(self, texts: list[str], truncated: bool = False) -> Encoded:
         result = await self._connection.ask(embedding_call(self.variant, texts))

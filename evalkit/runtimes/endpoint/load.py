@@ -16,7 +16,7 @@ CHARACTERS_PER_TOKEN = 4
 LATE_MS = 10.0  # sending later than this, at p95, is worth telling the reader
 
 
-class LoadTest:
+class HttpTrial:
     def __init__(
         self, connection: Connection, build: Callable[[Request], Call], forced: bool, send_s: float
     ) -> None:
@@ -75,7 +75,7 @@ class LoadTest:
             tasks.create_task(client())
 
     async def _time(self, request: Request, arrival_s: float) -> None:
-        timing = Timing(arrival_s, request.input_tokens, request.output_tokens)
+        timing = Timing(arrival_s, request.input_units, request.output_units)
         self._timings.append(timing)
         result = await self._connection.send(self._build(request))
         if isinstance(result, Reply):

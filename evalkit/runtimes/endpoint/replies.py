@@ -25,7 +25,7 @@ class Failure(NamedTuple):
     retry_after_s: float = 0.0
 
 
-class Usage(NamedTuple):
+class TokenCounts(NamedTuple):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int = 0
@@ -37,7 +37,7 @@ class Reply:
     """Times are readings of `time.perf_counter`."""
 
     body: Json  # empty for a stream
-    usage: Usage
+    usage: TokenCounts
     ended: float
     first_text: float | None = None
     text_chunks: int = 0
@@ -77,9 +77,9 @@ def _late_failure(event: Json) -> Failure:
     return failure_of(code if isinstance(code, int) and code >= 400 else 500, event)
 
 
-def _usage(event: Json) -> Usage:
+def _usage(event: Json) -> TokenCounts:
     usage = event.get("usage") or {}
-    return Usage(
+    return TokenCounts(
         usage.get("prompt_tokens") or None,  # no prompt is empty, so 0 stands for "not counted"
         usage.get("completion_tokens") if usage.get("prompt_tokens") else None,
         (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
@@ -103,7 +103,7 @@ async def read_stream(response: aiohttp.ClientResponse) -> Reply | Failure:
     if response.content_type == "application/json":
         whole = await read_whole(response)
         return whole if isinstance(whole, Failure) else Failure("malformed", "the server does not stream")
-    reply = Reply({}, Usage(), ended=0.0)
+    reply = Reply({}, TokenCounts(), ended=0.0)
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
             continue

@@ -1,22 +1,26 @@
-"""The C API's handles, with their errors turned into exceptions."""
+"""The C API's model, context, tokenizer and graph, with their errors turned into exceptions."""
 
 import ctypes
 import re
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import llama_cpp as lib
 import numpy as np
 from llama_cpp._ggml import libggml
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
+from numpy.typing import NDArray
 
 from evalkit.core.errors import StageError
-from evalkit.runtimes.build import Build
+from evalkit.core.messages import Message
+from evalkit.runtimes.llamacpp.server import MICRO_BATCH
 from evalkit.runtimes.protocols import Floats
+from evalkit.runtimes.runtime import Build
 
-MICRO_BATCH = 512  # llama-server's default
 Row = tuple[int, int, Sequence[int], bool]  # token, position, sequences, whether its output is wanted
 _GPUS = {"cuda": b"CUDA0", "metal": b"MTL0"}  # a replica is one GPU
 _LOG_ERROR = 4
@@ -60,7 +64,7 @@ def _devices(device: str) -> Any:
     return (ctypes.c_void_p * 2)(gpu)
 
 
-class Model:
+class LlamaModel:
     def __init__(self, build: Build, threads: int, mapped: bool = False) -> None:
         self._devices = _devices(build.device)
         params = lib.llama_model_default_params()
@@ -86,10 +90,12 @@ class Model:
         return {"placement": placement, "build_features": features}
 
 
-class Context:
+class LlamaContext:
     """A KV cache shared by its sequences, and a batch to feed it. The settings are llama-server's."""
 
-    def __init__(self, model: Model, *, tokens: int, sequences: int, batch: int, **settings: Any) -> None:
+    def __init__(
+        self, model: LlamaModel, *, tokens: int, sequences: int, batch: int, **settings: Any
+    ) -> None:
         self._batch: Any = None
         self.handle = None
         params = lib.llama_context_default_params()
@@ -151,3 +157,103 @@ class Context:
 
 def _type_number(name: str) -> int:
     return 30 if name == "bf16" else int(getattr(lib, f"GGML_TYPE_{name.upper()}"))  # the binding lacks BF16
+
+
+class LlamaTokenizer:
+    """A GGUF file's own tokenizer and chat template."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._vocab = lib.llama_model_get_vocab(model)
+        self.bos = lib.llama_vocab_bos(self._vocab) if lib.llama_vocab_get_add_bos(self._vocab) else None
+        self.eos = lib.llama_vocab_eos(self._vocab)
+        self._buffer = ctypes.create_string_buffer(256)
+        # SentencePiece puts a space before every text, which is no part of it.
+        self._added = b" " if b"".join(map(self._piece, self.encode("a"))).startswith(b" ") else b""
+
+    def encode(self, text: str, *, wrap: bool = False, markup: bool = False) -> list[int]:
+        content = text.encode(errors="replace")
+        size = len(content) + 8
+        while True:  # a negative count is the size that is needed
+            tokens = (lib.llama_token * size)()
+            count = lib.llama_tokenize(self._vocab, content, len(content), tokens, size, wrap, markup)
+            if count >= 0:
+                return list(tokens[:count])
+            size = -count
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Piece by piece, as llama-server does. For many vocabularies llama_detokenize makes `a != b` `a!= b`."""
+        return b"".join(map(self._piece, tokens)).removeprefix(self._added).decode(errors="replace")
+
+    def _piece(self, token: int) -> bytes:
+        while (
+            size := lib.llama_token_to_piece(self._vocab, token, self._buffer, len(self._buffer), 0, False)
+        ) < 0:
+            self._buffer = ctypes.create_string_buffer(-size)
+        return self._buffer.raw[:size]
+
+    def ends_answer(self, token: int) -> bool:
+        return bool(lib.llama_vocab_is_eog(self._vocab, token))
+
+    def chat(self, messages: Sequence[Message]) -> str | None:
+        return self._formatter(messages=list(messages)).prompt if self._formatter else None
+
+    @cached_property
+    def _formatter(self) -> Any:
+        if not (template := lib.llama_model_chat_template(self._model, None)):
+            return None
+        bos, eos = (
+            lib.llama_vocab_get_text(self._vocab, token).decode() if token >= 0 else ""
+            for token in (lib.llama_vocab_bos(self._vocab), self.eos)
+        )
+        return Jinja2ChatFormatter(template.decode(), eos_token=eos, bos_token=bos)
+
+
+class GraphNode(ctypes.Structure):
+    """`struct ggml_tensor`, as in the pinned version. The binding shows no tensor while it is computed."""
+
+    def operation(self) -> bytes:
+        return bytes(libggml.ggml_op_name(self.op))
+
+    def values(self, dtype: Any = np.float32) -> NDArray[Any]:
+        """A copy with four axes, from whichever device holds it."""
+        raw = np.empty(libggml.ggml_nbytes(ctypes.byref(self)), np.uint8)
+        libggml.ggml_backend_tensor_get(ctypes.byref(self), raw.ctypes.data, 0, raw.size)
+        return np.ndarray(self.ne[::-1], dtype, raw, strides=self.nb[::-1])
+
+
+GraphNode._fields_ = [
+    ("type", ctypes.c_int),
+    ("buffer", ctypes.c_void_p),
+    ("ne", ctypes.c_int64 * 4),
+    ("nb", ctypes.c_size_t * 4),
+    ("op", ctypes.c_int),
+    ("op_params", ctypes.c_int32 * 16),
+    ("flags", ctypes.c_int32),
+    ("src", ctypes.POINTER(GraphNode) * 10),
+    ("view_src", ctypes.c_void_p),
+    ("view_offs", ctypes.c_size_t),
+    ("data", ctypes.c_void_p),
+    ("name", ctypes.c_char * 64),
+]
+libggml.ggml_op_name.restype = ctypes.c_char_p
+libggml.ggml_nbytes.restype = ctypes.c_size_t
+libggml.ggml_backend_tensor_get.argtypes = [
+    ctypes.c_void_p,
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_size_t,
+]
+
+
+def watcher(wanted: Callable[[GraphNode], bool], seen: Callable[[GraphNode], None]) -> Any:
+    """A value for a context's `cb_eval`. Keep it for as long as the context lives."""
+
+    def callback(address: int, asking: bool, _: object) -> bool:
+        node = GraphNode.from_address(address)
+        if asking:
+            return wanted(node)
+        seen(node)
+        return True
+
+    return lib.ggml_backend_sched_eval_callback(callback)

@@ -11,12 +11,18 @@ from numpy.typing import NDArray
 
 from evalkit.core import host
 from evalkit.core.errors import StageError
-from evalkit.models.importance import mean_squares, read_importance, write_importance
-from evalkit.runtimes.build import Build
-from evalkit.runtimes.llamacpp.encoder import LlamaEncoder
-from evalkit.runtimes.llamacpp.graph import Node, watcher
-from evalkit.runtimes.llamacpp.native import MICRO_BATCH, Context, Model, failure
-from evalkit.runtimes.llamacpp.tokenizer import LlamaTokenizer
+from evalkit.runtimes.llamacpp.importance import mean_squares, read_importance, write_importance
+from evalkit.runtimes.llamacpp.models import LlamaEncoder
+from evalkit.runtimes.llamacpp.native import (
+    GraphNode,
+    LlamaContext,
+    LlamaModel,
+    LlamaTokenizer,
+    failure,
+    watcher,
+)
+from evalkit.runtimes.llamacpp.server import MICRO_BATCH
+from evalkit.runtimes.runtime import Build
 
 
 def quantize(
@@ -58,17 +64,17 @@ class _Squares:
         self.counts: dict[str, NDArray[np.float64]] = {}
 
     @staticmethod
-    def _weight(node: Node) -> str:
+    def _weight(node: GraphNode) -> str:
         return str(node.src[0].contents.name.decode())
 
-    def wanted(self, node: Node) -> bool:
+    def wanted(self, node: GraphNode) -> bool:
         return (
             node.operation() in (b"MUL_MAT", b"MUL_MAT_ID")
             and self._weight(node).startswith("blk.")
             and node.src[1].contents.type == lib.GGML_TYPE_F32
         )
 
-    def add(self, node: Node) -> None:
+    def add(self, node: GraphNode) -> None:
         inputs, name = node.src[1].contents.values(), self._weight(node)
         matrices, width = node.src[0].contents.ne[2], inputs.shape[-1]
         sums = self.sums.setdefault(name, np.zeros((matrices, width)))
@@ -100,10 +106,10 @@ def calibrate(build: Build, text: str, windows: int, target: Path) -> Iterator[f
             encoder.embed([passage], "text")
             yield index / len(passages)
     else:
-        model = Model(build, threads, mapped=True)  # the unquantized file may be larger than memory
+        model = LlamaModel(build, threads, mapped=True)  # the unquantized file may be larger than memory
         tokenizer = LlamaTokenizer(model.handle)
         tokens = tokenizer.encode(text, wrap=True)
-        context = Context(model, tokens=window, sequences=1, batch=window, cb_eval=watch)
+        context = LlamaContext(model, tokens=window, sequences=1, batch=window, cb_eval=watch)
         windows = min(windows, len(tokens) // window)
         for index in range(windows):
             chunk = tokens[index * window : (index + 1) * window]

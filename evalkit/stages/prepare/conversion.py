@@ -1,91 +1,114 @@
-"""Holding a GGUF against its original, so that a conversion fault is never blamed on quantization."""
+"""Holding a converted model against its original, so that a conversion fault is never blamed on quantization."""
 
-import math
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.models.checkpoint import text_config
-from evalkit.models.gguf_file import Header, read_header
+from evalkit.core import host
 from evalkit.runtimes import worker
-from evalkit.runtimes.build import Build
+from evalkit.runtimes.encoder import Encoder
+from evalkit.runtimes.language import LanguageModel, prompt_tokens
 from evalkit.runtimes.protocols import Floats
-from evalkit.stages.prepare.probe import CHAT, PLAIN, Probe
+from evalkit.runtimes.runtime import Build, ConversionCheck
 
 # Sound f16 conversions of the test models are over 100 times closer than these.
 MOST_KL_DIVERGENCE = 0.01
 LEAST_COSINE = 0.995
 MOST_SCORE_GAP = 0.05  # of the largest class score
-_PROBE = "evalkit.stages.prepare.probe:probe"
+PLAIN = "plain English"
+CHAT = "the chat template"
+TEXTS = {
+    PLAIN: "The parcel arrived two days late, but the driver was kind and nothing inside had broken.",
+    "runs of spaces": "a  b   c\tindented\n\n\n    code ",
+    "a leading space": " hello world",
+    "numbers": "Pay 1234567.89 by 2031-04-05, or 3,000 + 7%.",
+    "punctuation": "It's \"fine\"... isn't it?! We'll see (maybe) -- I'M SURE.",
+    "accents": "Zoë's naïve café in São Paulo, straße",
+    "other scripts": "Привет, мир. 你好，世界。 नमस्ते दुनिया مرحبا",
+    "emoji": "ship it 🚀👩‍💻",
+    "code": "def f(x):\r\n    return x**2  # <b>&amp;</b>",
+}
+_CONVERSATION = [{"role": "user", "content": "Where is my parcel?"}]
+_SENTENCES = [
+    TEXTS[PLAIN],
+    "Terrible.",
+    "I loved every minute of it!",
+    "It works, more or less, on a good day.",
+]
+_PROBE_TOKENS, _COMPARED = 320, 48  # long enough for wrong position settings to show
 
 
-class Finding(NamedTuple):
-    check: str
-    result: str  # same; differs (on rare input); fault; not checked
-    detail: str
+class Probe(NamedTuple):
+    tokens: dict[str, list[int]]  # by the name of the text
+    inputs: list[list[int]]
+    outputs: Floats | None
 
 
-def check_conversion(original: Build, converted: Build, unchecked_because: str | None) -> list[Finding]:
+def probe(build: Build, run_model: bool, inputs: list[list[int]] | None = None) -> Probe:
+    """A worker's task: what one runtime makes of a few fixed texts.
+
+    Give the other runtime's `inputs`, so that a tokenizer's fault is not counted twice.
+    """
+    model = build.load(host.default_threads()) if run_model else None
+    tokenizer = (
+        model.tokenizer if model else build.runtime.tokenizer(Path(build.path), build.trust_remote_code)
+    )
+    tokens = {name: tokenizer.encode(text, wrap=True) for name, text in TEXTS.items()}
+    if build.kind.decodes:
+        tokens[CHAT] = prompt_tokens(tokenizer, _CONVERSATION)
+    if model is None:
+        return Probe(tokens, [], None)
+    long_text = " ".join(topics["execmodel"].split()[:_PROBE_TOKENS])
+    if isinstance(model, Encoder):
+        inputs = inputs or [model.tokenize(text) for text in [*_SENTENCES, long_text]]
+        return Probe(tokens, inputs, np.concatenate([model.forward([one]) for one in inputs]))
+    assert isinstance(model, LanguageModel)
+    inputs = inputs or [model.tokenize(long_text)[: min(_PROBE_TOKENS, build.context)]]
+    blocks = model.logits(inputs[0], max(0, len(inputs[0]) - _COMPARED))
+    return Probe(tokens, inputs, np.concatenate([block.values.copy() for block in blocks]))
+
+
+def check_conversion(
+    original: Build, converted: Build, unchecked_because: str | None
+) -> list[ConversionCheck]:
     """With a reason, the models are not run, and only tokens and settings are compared."""
     run = unchecked_because is None
-    theirs: Probe = worker.call(_PROBE, build=original, run_model=run)
-    ours: Probe = worker.call(_PROBE, build=converted, run_model=run, inputs=theirs.inputs)
-    findings = [_tokens(theirs, ours), *_rope(Path(original.path), read_header(Path(converted.path)))]
+    theirs: Probe = worker.call(f"{__name__}:probe", build=original, run_model=run)
+    ours: Probe = worker.call(f"{__name__}:probe", build=converted, run_model=run, inputs=theirs.inputs)
+    settings = converted.runtime.check_settings(Path(original.path), Path(converted.path))
+    findings = [_tokens(converted.runtime.converts_to, theirs, ours), *settings]
     if theirs.outputs is None or ours.outputs is None:
         return [
             *findings,
-            Finding("logits", "not checked", f"The logits were not checked: {unchecked_because}."),
+            ConversionCheck("logits", "not checked", f"The logits were not checked: {unchecked_because}."),
         ]
-    return [*findings, _outputs(original.task, theirs.outputs, ours.outputs)]
+    return [*findings, _outputs(converted, theirs.outputs, ours.outputs)]
 
 
-def _tokens(theirs: Probe, ours: Probe) -> Finding:
+def _tokens(file_format: str, theirs: Probe, ours: Probe) -> ConversionCheck:
     unlike = [name for name, tokens in theirs.tokens.items() if ours.tokens.get(name) != tokens]
     if not unlike:
-        return Finding("tokenizer", "same", f"The same token ids on all {len(theirs.tokens)} probe texts.")
+        return ConversionCheck(
+            "tokenizer", "same", f"The same token ids on all {len(theirs.tokens)} probe texts."
+        )
     result = "fault" if PLAIN in unlike else "differs"
     subject = "tokenizer or chat template" if CHAT in unlike else "tokenizer"
-    return Finding(
-        "tokenizer", result, f"The GGUF's {subject} gives other token ids on: {', '.join(unlike)}."
+    return ConversionCheck(
+        "tokenizer", result, f"The {file_format}'s {subject} gives other token ids on: {', '.join(unlike)}."
     )
 
 
-def _rope(checkpoint: Path, header: Header) -> list[Finding]:
-    """Wrong scaling may show only far into the context, beyond any probe."""
-    config = text_config(checkpoint)
-    rope = {
-        "rope_theta": config.get("rope_theta"),
-        **(config.get("rope_parameters") or config.get("rope_scaling") or {}),
-    }
-    if not rope["rope_theta"]:
-        return []
-    problems = []
-    if not math.isclose(base := header.setting("rope.freq_base", 10000.0), rope["rope_theta"], rel_tol=1e-4):
-        problems.append(f"the base is {base:g} in the GGUF and {rope['rope_theta']:g} in the original")
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    kept = header.setting("rope.scaling.factor") or any(name.startswith("rope_") for name in header.tensors)
-    if kind in ("linear", "yarn", "llama3", "longrope", "su") and rope.get("factor") != 1 and not kept:
-        problems.append(f"the original's {kind} scaling is not in the GGUF")
-    if problems:
-        return [Finding("RoPE", "fault", f"RoPE settings were lost: {'; '.join(problems)}.")]
-    if kind == "dynamic":
-        return [
-            Finding(
-                "RoPE", "differs", "llama.cpp has no dynamic RoPE scaling, for inputs beyond the context."
-            )
-        ]
-    return [Finding("RoPE", "same", f"Base {base:g}, with {'no' if kind == 'default' else kind} scaling.")]
-
-
-def _outputs(task: str, theirs: Floats, ours: Floats) -> Finding:
-    check = {"generate": "logits", "embed": "vectors", "classify": "class scores"}[task]
-    if task == "generate":  # either side may pad the vocabulary
+def _outputs(converted: Build, theirs: Floats, ours: Floats) -> ConversionCheck:
+    kind, runtime = converted.kind, converted.runtime.name
+    check = kind.outputs
+    if kind.decodes:  # either side may pad the vocabulary
         theirs, ours = (side[:, : min(theirs.shape[1], ours.shape[1])] for side in (theirs, ours))
     if theirs.shape != ours.shape:
         widths = f"{ours.shape[1]} numbers where the original gives {theirs.shape[1]}"
-        return Finding(check, "fault", f"llama.cpp cannot reproduce this model: it gives {widths}.")
-    if task == "generate":
+        return ConversionCheck(check, "fault", f"{runtime} cannot reproduce this model: it gives {widths}.")
+    if kind.decodes:
         p, q = (
             side - np.logaddexp.reduce(side.astype(float), axis=1, keepdims=True) for side in (theirs, ours)
         )
@@ -94,7 +117,7 @@ def _outputs(task: str, theirs: Floats, ours: Floats) -> Finding:
             divergence <= MOST_KL_DIVERGENCE,
             f"KL divergence from the original is {divergence:.1g}",
         )
-    elif task == "embed":
+    elif not kind.classifies:
         cosine = (
             (theirs * ours).sum(axis=1) / np.linalg.norm(theirs, axis=1) / np.linalg.norm(ours, axis=1)
         ).min()
@@ -103,9 +126,9 @@ def _outputs(task: str, theirs: Floats, ours: Floats) -> Finding:
         gap = np.abs(theirs - ours).max() / np.abs(theirs).max()
         same, figure = gap <= MOST_SCORE_GAP, f"scores are up to {gap:.2%} off the original's"
     if same:
-        return Finding(check, "same", f"Before any quantization, {figure}.")
-    return Finding(
+        return ConversionCheck(check, "same", f"Before any quantization, {figure}.")
+    return ConversionCheck(
         check,
         "fault",
-        f"llama.cpp does not reproduce this model's {check}: before any quantization, {figure}.",
+        f"{runtime} does not reproduce this model's {check}: before any quantization, {figure}.",
     )

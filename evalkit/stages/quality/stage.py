@@ -13,7 +13,7 @@ from evalkit.core.progress import Report, progress
 from evalkit.inputs.items import ReferenceSet
 from evalkit.run import Note, Run, failures
 from evalkit.runtimes import worker
-from evalkit.runtimes.build import Build
+from evalkit.runtimes.runtime import Build, TokenizerFile, runtime_of
 from evalkit.runtimes.targets import Target, ready_variants, running, target_of
 from evalkit.stages.quality import jobs
 from evalkit.stages.quality.gates import verdicts_of
@@ -144,9 +144,9 @@ class Scoring:
 
     def _windows(self, data: ReferenceSet, variant: str) -> Windows:
         tokenizer, study = self._entries[variant]["tokenizer"], self.study
-        return token_windows(
-            data, study.seed, Path(tokenizer["path"]), tokenizer["sha256"], study.trust_remote_code
-        )
+        runtime, path = runtime_of(study.variant(variant)), Path(tokenizer["path"])
+        file = TokenizerFile(runtime, path, tokenizer["sha256"], study.trust_remote_code)
+        return token_windows(data, study.seed, file)
 
     def _recipe(self, data: ReferenceSet, name: str, target: Target) -> Recipe:
         if target.task == "embed":

@@ -1,6 +1,5 @@
 """Workers' tasks: cutting a text into windows, and turning inputs into raw results."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,8 +9,8 @@ import numpy as np
 
 from evalkit.core import host
 from evalkit.core.errors import StageError
-from evalkit.runtimes.build import Build, load, load_tokenizer
 from evalkit.runtimes.protocols import Question
+from evalkit.runtimes.runtime import Build, TokenizerFile
 from evalkit.stages.quality.divergence import measure
 from evalkit.stages.quality.states import ReferenceStates
 
@@ -31,12 +30,9 @@ class Unavailable(NamedTuple):
     reason: str
 
 
-def cut_windows(tokenizer_path: Path, trust_remote_code: bool, text: str, window: int, target: Path) -> None:
+def cut_windows(tokenizer_file: TokenizerFile, text: str, window: int, target: Path) -> None:
     """As llama-perplexity cuts them. Saves the tokens, and the bytes that each window's scored half covers."""
-    if not trust_remote_code:
-        # transformers imports torch wherever it finds it, which takes longer than all the rest.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    tokenizer = load_tokenizer(tokenizer_path, trust_remote_code)
+    tokenizer = tokenizer_file.load()
     tokens = np.array(([] if tokenizer.bos is None else [tokenizer.bos]) + tokenizer.encode(text), np.int32)
     windows = tokens[: len(tokens) // window * window].reshape(-1, window)
     if tokenizer.bos is not None:
@@ -53,7 +49,7 @@ def cut_windows(tokenizer_path: Path, trust_remote_code: bool, text: str, window
 
 def score(target: "Target", batches: list[Batch]) -> Iterator[list[Row] | Unavailable | list[str]]:
     """Yields each batch's rows, and last the runtime's notes."""
-    model: Any = load(target, host.default_threads()) if isinstance(target, Build) else target.connect()
+    model: Any = target.load(host.default_threads())
     methods = _Methods(model)
     refused: dict[str, Unavailable] = {}
     doubted = set() if isinstance(target, Build) else {"spans", "choices"}  # until the server has done one

@@ -11,6 +11,7 @@ from evalkit.core.files import cached_file, digest
 from evalkit.inputs.items import ReferenceSet
 from evalkit.inputs.sets import scoring_order
 from evalkit.runtimes import worker
+from evalkit.runtimes.runtime import TokenizerFile
 
 CHARACTERS_PER_TOKEN = 4  # for an endpoint, whose tokenizer is not at hand
 
@@ -21,16 +22,16 @@ class Windows(NamedTuple):
     bytes: NDArray[np.int64]
 
 
-def token_windows(
-    data: ReferenceSet, seed: int, tokenizer: Path, sha256: str, trust_remote_code: bool
-) -> Windows:
+def token_windows(data: ReferenceSet, seed: int, tokenizer: TokenizerFile) -> Windows:
     def cut(target: Path) -> None:
-        arguments = {"text": data.text, "window": data.spec.window, "trust_remote_code": trust_remote_code}
+        arguments = {"text": data.text, "window": data.spec.window}
         worker.call(
-            "evalkit.stages.quality.tasks:cut_windows", tokenizer_path=tokenizer, target=target, **arguments
+            "evalkit.stages.quality.tasks:cut_windows", tokenizer_file=tokenizer, target=target, **arguments
         )
 
-    with np.load(cached_file("tokens", f"{digest(sha256, data.text, data.spec.window)}.npz", cut)) as saved:
+    with np.load(
+        cached_file("tokens", f"{digest(tokenizer.key, data.text, data.spec.window)}.npz", cut)
+    ) as saved:
         tokens, sizes = saved["tokens"], saved["bytes"]
     return Windows(_order(len(tokens), data, seed), tokens, sizes)
 

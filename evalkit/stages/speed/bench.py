@@ -2,20 +2,21 @@
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from evalkit.runtimes.build import Build, runtime_class
-from evalkit.runtimes.protocols import SILENT_TOKENS, Prompt, Request, Server, Trial
+from evalkit.runtimes.engine import Engine
+from evalkit.runtimes.protocols import SILENT_TOKENS, Prompt, Request, Trial
+from evalkit.runtimes.runtime import Build, LoadedModel
 from evalkit.stages.speed import telemetry
-from evalkit.stages.speed.measurement import Course, Plan, Result
-from evalkit.stages.speed.prompts import NONCE_WORDS, Prompts
+from evalkit.stages.speed.load_profile import NONCE_WORDS, Prompts
+from evalkit.stages.speed.measurement import Plan, Result, RoundState
 
 if TYPE_CHECKING:
+    from evalkit.runtimes.endpoint.client import Endpoint
     from evalkit.runtimes.targets import Target
 
 NO_ANSWER = (
@@ -28,33 +29,48 @@ _SIZED_BY_US = ("cold_start", "probe", "concurrency_sweep")  # they measure the 
 
 
 class Bench:
-    def __init__(self, target: "Target", plan: Plan, course: Course, spawned_at: float) -> None:
-        self.plan, self.course, self.spawned_at = plan, course, spawned_at
-        self.deadline = spawned_at + course.left_s
-        self.random = np.random.default_rng([plan.seed, course.round])  # the same sizes for every variant
-        self._picks = itertools.count(course.round * _PICKS_APART)
-        self.local, self.encodes = isinstance(target, Build), target.task != "generate"
-        self.gpu = isinstance(target, Build) and target.device == "cuda"
+    def __init__(self, target: "Target", plan: Plan, state: RoundState, spawned_at: float) -> None:
+        self.plan, self.state, self.spawned_at = plan, state, spawned_at
+        self.deadline = spawned_at + state.left_s
+        self.random = np.random.default_rng([plan.seed, state.round])  # the same sizes for every variant
+        self._picks = itertools.count(state.round * _PICKS_APART)
+        self.clock = target.runtime.clock
+        self.local, self.encodes = not target.runtime.remote, not target.kind.decodes
+        self.threads = state.threads or (plan.thread_counts[-1],) * 2
+        self.gpu = False
+        self.model: LoadedModel | None = None
+        self.server: Engine | Endpoint
         self.figures: dict[str, float] = {}
-        self.threads = course.threads or (plan.thread_counts[-1],) * 2
-        self.model: Any
         if isinstance(target, Build):
-            loader, started = runtime_class(target), time.time()
-            self.model = loader(target, self.threads[1])
-            self.model.set_threads(*self.threads)
-            self.server: Server = self.model.engine(plan.engine)
-            self.figures = {"process_start_s": started - spawned_at, "load_s": time.time() - started}
-            self.prompts = Prompts(lambda text: len(self.model.tokenize(text)), cached_elsewhere=False)
+            self._load(target)
         else:
-            self.server = self.model = target.connect()
+            self.server = target.load()
             self.prompts = Prompts(self._tokens_at_server, cached_elsewhere=True)
+
+    def _load(self, build: Build) -> None:
+        model_class, started = build.runtime.model_class(build.kind), self.clock.now_s()
+        self.model = model = model_class(build, self.threads[1])
+        model.set_threads(*self.threads)
+        self.server, self.gpu = model.engine(self.plan.engine), build.device == "cuda"
+        self.figures = {"process_start_s": started - self.spawned_at, "load_s": self.clock.now_s() - started}
+        self.prompts = Prompts(lambda text: len(model.tokenize(text)), cached_elsewhere=False)
+
+    def facts(self) -> dict[str, Any]:
+        """What the model really ran with, or what a server's client has noticed."""
+        if not isinstance(self.server, Engine):
+            return {"notes": self.server.notes}
+        assert self.model
+        return self.model.facts() | {
+            "policy": self.server.policy,
+            "step_tokens": self.server.settings.step_tokens,
+        }
 
     def _tokens_at_server(self, text: str) -> int:
         trial = self.server.serve([Request(text, 16, 1)], concurrency=1, send_s=1, limit_s=self.left_s())
         return next((timing.input_tokens for timing in trial.timings), 16)
 
     def left_s(self) -> float:
-        return max(self.deadline - time.time(), 1.0)
+        return max(self.deadline - self.clock.now_s(), 1.0)
 
     def sized(
         self, sizes: Sequence[Sequence[int]] | np.ndarray, arrivals_s: Sequence[float] | np.ndarray = ()
@@ -77,12 +93,12 @@ class Bench:
 
     def _request(self, row: int, arrival_s: float) -> Request:
         tokens, outputs = map(int, self.plan.profile.sizes[row])
-        limit = self._answer_limit(tokens) if self.course.natural else max(outputs, 1)
+        limit = self._answer_limit(tokens) if self.state.natural else max(outputs, 1)
         return Request(self._prompt(row, tokens), tokens, 0 if self.encodes else limit, arrival_s)
 
     def _answer_limit(self, input_tokens: int) -> int:
         assert self.plan.profile.prompts
-        limit = max(self.plan.profile.prompts.answer_limit, _REASONING_LIMIT * self.course.reasons)
+        limit = max(self.plan.profile.prompts.answer_limit, _REASONING_LIMIT * self.state.reasons)
         return max(min(limit, self.plan.engine.context - input_tokens - 2 * NONCE_WORDS), 1)
 
     def _prompt(self, row: int, tokens: int) -> Prompt:
@@ -90,10 +106,10 @@ class Bench:
         own = self.plan.profile.prompts
         if own and own.rows is not None:
             return self.prompts.own(own.texts[own.rows[row]])
-        if own and not self.local and not self.encodes and (own.named or self.course.natural):
+        if own and not self.local and not self.encodes and (own.named or self.state.natural):
             pick = next(self._picks) % len(own.texts)
-            lacking = tokens - round(own.tokens[pick] * self.course.tokens_per_planned)
-            if self.course.natural or lacking >= 0:
+            lacking = tokens - round(own.tokens[pick] * self.state.tokens_per_planned)
+            if self.state.natural or lacking >= 0:
                 return self.prompts.own(own.texts[pick], lacking)
         return self.prompts.synthetic(tokens)
 
@@ -108,7 +124,7 @@ class Bench:
 
     def most(self, seconds: float) -> int:
         """More requests than could be sent in the time, without making thousands that will not be."""
-        known = max(self.course.capacities_rps, default=math.inf)
+        known = max(self.state.capacities_rps, default=math.inf)
         tokens = max(float(self.plan.profile.population[:, 0].mean()), 1)
         return int(
             min(
@@ -129,14 +145,15 @@ class Bench:
     ) -> Result:
         before = telemetry.read(self.gpu)
         limit_s = min(send_s + grace_s, self.left_s())
-        extra = {"natural": True} if self.course.natural and scenario not in _SIZED_BY_US else {}
+        extra = {"natural": True} if self.state.natural and scenario not in _SIZED_BY_US else {}
         trial = self.server.serve(requests, concurrency=concurrency, send_s=send_s, limit_s=limit_s, **extra)
         if scenario not in _SIZED_BY_US:
-            _hold_to_an_answer(trial, self.course.natural)
+            _hold_to_an_answer(trial, self.state.natural)
         own = {"threads": self.threads[1], "batch_size": self.plan.engine.slots} if self.local else {}
         named = {**own, **({"concurrency": concurrency} if concurrency else {}), **settings}
-        planned = [request.input_tokens for request in requests[: len(trial.timings)]]
-        return Result(scenario, named, trial, telemetry.since(before, self.gpu), planned)
+        planned = [request.input_units for request in requests[: len(trial.timings)]]
+        use = telemetry.since(before, self.gpu) if self.clock.real else telemetry.UNDISTURBED
+        return Result(scenario, named, trial, use, planned)
 
     def closed(
         self,
@@ -147,7 +164,7 @@ class Bench:
         **settings: float,
     ) -> Result:
         """Sending stops early enough for the last wave of requests to end within the time."""
-        wave_s = concurrency / (max(self.course.capacities_rps, default=0) or math.inf)
+        wave_s = concurrency / (max(self.state.capacities_rps, default=0) or math.inf)
         requests = (make or self.drawn)(max(self.most(seconds), min(concurrency, self.plan.max_requests)))
         return self.trial(scenario, requests, concurrency, max(seconds - wave_s, 0.01), **settings)
 
@@ -161,7 +178,7 @@ class Bench:
         for _ in range(2):
             trial = self.trial("cold_start", self.sized([self.short(32, 2)]), 1, 1).trial
             durations_s.append(trial.duration_s if all(t.status == "ok" for t in trial.timings) else math.nan)
-            self.figures.setdefault("cold_start_s", time.time() - self.spawned_at)
+            self.figures.setdefault("cold_start_s", self.clock.now_s() - self.spawned_at)
         self.figures |= {
             "first_request_s": durations_s[0],
             "warm_up_s": max(durations_s[0] - durations_s[1], 0),
@@ -170,14 +187,14 @@ class Bench:
     def choose_answers(self) -> None:
         """Forced answers have the workload's lengths. But where a server bills whatever it says, or reasons
         before it says anything, only its natural answers show what a request takes."""
-        course, own = self.course, self.plan.profile.prompts
+        state, own = self.state, self.plan.profile.prompts
         if self.local or self.encodes or not own or not (own.named or self.plan.natural != "never"):
             return
         request = Request(self.prompts.own(own.texts[0]), own.tokens[0] + NONCE_WORDS, SILENT_TOKENS)
         for timing in self.trial("probe", [request], 1, 1).trial.timings:
-            course.tokens_per_planned = max(timing.input_tokens - NONCE_WORDS, 1) / own.tokens[0]
-            course.reasons = timing.reasoned
-        course.natural = self.plan.natural == "always" or (course.reasons and self.plan.natural != "never")
+            state.tokens_per_planned = max(timing.input_tokens - NONCE_WORDS, 1) / own.tokens[0]
+            state.reasons = timing.reasoned
+        state.natural = self.plan.natural == "always" or (state.reasons and self.plan.natural != "never")
 
 
 def _hold_to_an_answer(trial: Trial, natural: bool) -> None:

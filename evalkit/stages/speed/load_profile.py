@@ -1,7 +1,9 @@
-"""The requests of a load test: their sizes, and when they arrive at one replica."""
+"""The requests of a load test: their sizes, their prompts, and when they arrive at one replica."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from random import Random
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,15 @@ from evalkit.runtimes.protocols import Prompt
 
 WINDOW_S = 60.0
 _GOLDEN = (math.sqrt(5) - 1) / 2  # steps of this size around a circle never bunch up
+# Each is one token after a space, in every English tokenizer that we know.
+WORDS = (  # noqa: SIM905
+    "the of and to in is you that it he was for on are as with his they at be this have from or one had by "
+    "word but not what all were we when your can said there use an each which she do how their if will up "
+    "other about out many then them these so some her would make like him into time has look two more write "
+    "go see number no way could people my than first water been call who oil its now find long down day did "
+    "get come made may part over new sound take only little work know place year live me back give most very"
+).split()
+NONCE_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -92,3 +103,41 @@ def log_replays(time_s: NDArray[np.float64], scale: float, most: int) -> dict[st
     peak_s = time_s[peak[place]] + lap * min(WINDOW_S, time_s[-1] - time_s[0])
     usual = np.arange(typical, min(typical + most, len(time_s)))
     return {"expected": Stretch(time_s[usual] / scale, usual), "peak": Stretch(peak_s / scale, peak[place])}
+
+
+class Prompts:
+    """Prompts of a chosen length that no cache has seen.
+
+    The words are not seeded: a server must not remember them from an earlier run either.
+    """
+
+    def __init__(self, count_tokens: Callable[[str], int], cached_elsewhere: bool) -> None:
+        self._cached_elsewhere = cached_elsewhere
+        self._random = Random()
+        self._words = list(WORDS)
+        self._overhead = 0  # tokens that every prompt gets, such as BOS or a chat template
+        if cached_elsewhere:
+            self._overhead = max(count_tokens(self.synthetic(16)) - 16, 0)
+        else:
+            self._overhead = count_tokens("the") - 1
+            base = count_tokens("the")
+            self._words = [word for word in WORDS if count_tokens(f"the {word}") == base + 1] or self._words
+
+    def synthetic(self, tokens: int) -> str:
+        """It opens with a word that is one token without a space before it, too."""
+        count = max(tokens - self._overhead, 1)
+        if self._cached_elsewhere:
+            return " ".join(self._random.choices(self._words, k=max(count, NONCE_WORDS)))
+        return " ".join(["the", *self._random.choices(self._words, k=count - 1)])
+
+    def own(self, prompt: Prompt, padding: int = 0) -> Prompt:
+        """A user's prompt, `padding` tokens longer. The engine forgets each request, but a server needs a new
+        start to do so."""
+        if not self._cached_elsewhere:
+            return prompt
+        nonce = " ".join(self._random.choices(self._words, k=max(padding, NONCE_WORDS))) + "\n"
+        if isinstance(prompt, str):
+            return nonce + prompt
+        first, *rest = prompt
+        messages: Sequence[dict[str, str]] = [{**first, "content": nonce + first["content"]}, *rest]
+        return messages

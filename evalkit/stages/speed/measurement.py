@@ -1,17 +1,23 @@
-"""What passes between the speed stage and the workers that time a variant."""
+"""What passes between the speed stage and the workers that time a variant, and the rates of a trial."""
 
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-from evalkit.core.files import digest
+import numpy as np
+
+from evalkit.core.files import atomic, digest
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.protocols import Trial
 from evalkit.stages.speed import telemetry
 from evalkit.stages.speed.load_profile import LoadProfile
 
 MOST_ROUNDS = 3
+_STATE_KEY = "course"  # in a saved measurement
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,8 @@ class Plan:
     max_utilization: float
     targets_ms: dict[tuple[str, int], float]
     seed: int
-    natural: Literal["always", "if it reasons", "never"] = (
-        "never"  # when answers are left to end by themselves
-    )
+    # When answers are left to end by themselves.
+    natural: Literal["always", "if it reasons", "never"] = "never"
 
     @property
     def load(self) -> str:
@@ -40,7 +45,7 @@ class Plan:
 
 
 @dataclass
-class Course:
+class RoundState:
     """What one round of a variant hands to the next."""
 
     left_s: float
@@ -66,27 +71,28 @@ class Result(NamedTuple):
     scenario: str
     settings: dict[str, int | float]  # threads, concurrency, batch_size, batch_wait_ms, offered_rps
     trial: Trial
-    usage: telemetry.Usage
+    usage: telemetry.MachineUse
     planned_tokens: Sequence[int] = ()  # each prompt's length as planned; a server may count it otherwise
 
 
 class Ending(NamedTuple):
-    course: Course
+    state: RoundState
     figures: dict[str, float]  # of this process: start-up times and peak memory
     facts: dict[str, Any]
+    ended_s: float = 0.0  # by the runtime's clock
 
 
 @dataclass
 class Measurement:
     """One variant's finished rounds. It is saved after each, so that a run resumes between them."""
 
-    course: Course
+    state: RoundState
     rounds: list[list[Result]] = field(default_factory=list)
     endings: list[Ending] = field(default_factory=list)
 
     @property
     def done(self) -> bool:
-        return self.course.round >= self.course.rounds
+        return self.state.round >= self.state.rounds
 
     @property
     def results(self) -> list[Result]:
@@ -94,9 +100,75 @@ class Measurement:
 
     def resumed(self, plan: Plan, budget_s: float) -> "Measurement":
         """As much of it as holds under `plan`. The load tests are in the last round."""
-        if self.course.given_up_under not in (None, plan.targets):
-            return Measurement(Course(budget_s))
-        if self.course.tested_load in (None, plan.load):
+        if self.state.given_up_under not in (None, plan.targets):
+            return Measurement(RoundState(budget_s))
+        if self.state.tested_load in (None, plan.load):
             return self
-        course = self.endings[-2].course if len(self.endings) > 1 else Course(budget_s)
-        return Measurement(course, self.rounds[:-1], self.endings[:-1])
+        state = self.endings[-2].state if len(self.endings) > 1 else RoundState(budget_s)
+        return Measurement(state, self.rounds[:-1], self.endings[:-1])
+
+    def save(self, file: Path) -> None:
+        """As data, and never as code."""
+        content = {_STATE_KEY: self.state, "rounds": self.rounds, "endings": self.endings}
+        with atomic(file) as partial:
+            partial.write_text(json.dumps(content, default=_plain), encoding="utf-8")
+
+    @classmethod
+    def load(cls, file: Path) -> "Measurement":
+        from pydantic import TypeAdapter  # not in a worker, whose memory is measured
+
+        content = TypeAdapter(dict[str, object]).validate_python(json.loads(file.read_bytes()))
+        return TypeAdapter(cls).validate_python(content | {"state": content.get(_STATE_KEY)})
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else vars(value)
+
+
+def capacity_rps(trial: Trial) -> float:
+    return sum(timing.status == "ok" for timing in trial.timings) / max(trial.duration_s, 1e-9)
+
+
+def none_ended(trial: Trial) -> bool:
+    return all(timing.status == "unfinished" for timing in trial.timings)
+
+
+def closed_rps(trial: Trial) -> float:
+    """Where the time budget cut a closed loop off, the work since its last answer has nothing to show."""
+    if none_ended(trial):
+        return math.nan
+    ends_s = [timing.arrival_s + timing.latency_ms / 1e3 for timing in trial.timings if timing.status == "ok"]
+    if ends_s and any(timing.status == "unfinished" for timing in trial.timings):
+        return len(ends_s) / max(ends_s)
+    return capacity_rps(trial)
+
+
+def steady_rps(trial: Trial) -> float:
+    """A closed loop's rate while every client still had a request, for requests of one size.
+
+    The last wave seldom fills the server, which would lower the rate of a short trial by up to half. Requests
+    that are under way at that moment count with the share of their time that they have had.
+    """
+    served = [timing for timing in trial.timings if timing.status == "ok"]
+    last_sent_s = max((timing.arrival_s for timing in trial.timings), default=0)
+    ends_s = np.array([timing.arrival_s + timing.latency_ms / 1e3 for timing in served])
+    if len(served) < len(trial.timings) or not (ends_s > last_sent_s).any():
+        return closed_rps(trial)
+    until_s, quickest = ends_s[ends_s > last_sent_s].min(), min(served, key=lambda timing: timing.latency_ms)
+    waits_s = [
+        max(np.fmin(t.ttft_ms, t.latency_ms) - np.fmin(quickest.ttft_ms, quickest.latency_ms), 0)
+        for t in served
+    ]
+    starts_s = np.array([timing.arrival_s for timing in served]) + np.array(waits_s) / 1e3
+    return float(np.clip((until_s - starts_s) / (ends_s - starts_s), 0, 1).sum() / until_s)
+
+
+def token_rates(steps: Sequence[dict[str, float]]) -> tuple[float, float]:
+    """Prefill and decode tokens a second, each over the steps that did nothing else."""
+    rates = []
+    for own, other in (("prefill_tokens", "decode_seqs"), ("decode_seqs", "prefill_tokens")):
+        pure = [step for step in steps if step[own] and not step[other]]
+        rates.append(
+            sum(step[own] for step in pure) / sum(step["duration_s"] for step in pure) if pure else math.nan
+        )
+    return rates[0], rates[1]

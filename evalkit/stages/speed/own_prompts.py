@@ -1,9 +1,7 @@
 """The user's own prompts as requests, and their lengths in tokens. `check` and the run count them alike."""
 
-import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,24 +11,18 @@ from evalkit.core.messages import plain_text
 from evalkit.inputs.demand import embeds_documents
 from evalkit.inputs.items import ReferenceSet
 from evalkit.runtimes import worker
-from evalkit.runtimes.build import load_tokenizer
+from evalkit.runtimes.language import prompt_tokens
 from evalkit.runtimes.protocols import Prompt
-from evalkit.runtimes.tokens import prompt_tokens
+from evalkit.runtimes.runtime import TokenizerFile
 from evalkit.study import Study
 
 MOST_PROMPTS = 500
 _CHARACTERS_PER_TOKEN = 4
 
 
-class Tokenizer(NamedTuple):
-    path: Path
-    key: str  # changes with its content
-    trust_remote_code: bool
-
-
 def set_for(study: Study) -> str | None:
     """The set that `workload.prompts` names. Without one, a server that reasons is timed on a generate set."""
-    served = any(variant.endpoint for variant in study.variants)
+    served = any(variant.remote for variant in study.variants)
     return study.workload.prompts or next(
         (s.name for s in study.sets if served and s.kind == "generate"), None
     )
@@ -57,7 +49,7 @@ def _prompt(item: Any, data: ReferenceSet, generates: bool) -> Prompt:
     return str(item.text1 if spec.kind == "similarity" else item.text)
 
 
-def count(texts: list[Prompt], tokenizer: Tokenizer | None) -> pd.DataFrame:
+def count(texts: list[Prompt], tokenizer: TokenizerFile | None) -> pd.DataFrame:
     """A row for each: `input_tokens`, and what they were `counted_by`."""
     if not (tokenizer and texts):
         guesses = [max(round(len(plain_text(text)) / _CHARACTERS_PER_TOKEN), 1) for text in texts]
@@ -70,9 +62,6 @@ def count(texts: list[Prompt], tokenizer: Tokenizer | None) -> pd.DataFrame:
     return pd.DataFrame({"input_tokens": counts, "counted_by": "tokenizer"})
 
 
-def count_in_worker(tokenizer: Tokenizer, texts: Sequence[Prompt]) -> list[int]:
-    if not tokenizer.trust_remote_code:
-        # transformers imports torch wherever it finds it, which takes longer than all the rest.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    loaded = load_tokenizer(tokenizer.path, tokenizer.trust_remote_code)
+def count_in_worker(tokenizer: TokenizerFile, texts: Sequence[Prompt]) -> list[int]:
+    loaded = tokenizer.load()
     return [len(prompt_tokens(loaded, text)) for text in texts]

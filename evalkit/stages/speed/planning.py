@@ -8,10 +8,10 @@ import pandas as pd
 
 from evalkit.core import host
 from evalkit.inputs.demand import Demand
-from evalkit.inputs.sizes import SLOTS, slot_context
-from evalkit.runtimes.build import Build
+from evalkit.inputs.sizes import slot_context
 from evalkit.runtimes.engine import EngineSettings
 from evalkit.runtimes.protocols import Prompt
+from evalkit.runtimes.runtime import Build
 from evalkit.runtimes.targets import Target
 from evalkit.stages.speed import own_prompts
 from evalkit.stages.speed.load_profile import LoadProfile, OwnPrompts, Stretch, log_replays
@@ -60,7 +60,7 @@ def max_context(study: Study, build: Build) -> int:
 
 
 def _natural(target: Target, demand: Demand, metered: bool) -> Literal["always", "if it reasons", "never"]:
-    if isinstance(target, Build) or target.task != "generate":
+    if not (target.runtime.remote and target.kind.decodes):
         return "never"
     if demand.wants("output_tokens") == "prompts":
         return "always" if metered else "if it reasons"
@@ -86,7 +86,7 @@ def plan_for(
     return Plan(
         profile=load_profile(demand, texts, [] if counted is None else counted["input_tokens"].tolist()),
         engine=EngineSettings(
-            speed.slots or SLOTS[target.task], max(context, 64), speed.step_tokens, speed.batch_wait_s
+            speed.slots or target.kind.slots, max(context, 64), speed.step_tokens, speed.batch_wait_s
         ),
         thread_counts=[*sorted(count for count in counts - {most} if count >= most / 8), most],
         sweeps=speed.sweeps,

@@ -1,6 +1,5 @@
 """The steps of the speed stage."""
 
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,22 +13,20 @@ from evalkit.core.progress import Report, progress
 from evalkit.core.units import show_bytes
 from evalkit.inputs.demand import Demand, stored_demand
 from evalkit.inputs.items import ReferenceSet
-from evalkit.models.defaults import room_bytes
-from evalkit.models.memory import MemoryEstimate, estimate_memory
 from evalkit.models.shape import Shape
 from evalkit.run import Note, Run, failures
 from evalkit.runtimes import worker
-from evalkit.runtimes.build import Build
 from evalkit.runtimes.protocols import Prompt
+from evalkit.runtimes.runtime import Build, MemoryEstimate, TokenizerFile, room_bytes
 from evalkit.runtimes.targets import Remote, Target, ready_variants, running, target_of, twin_of
-from evalkit.stages.speed import caveats, checkpoints, own_prompts, servers, tables, telemetry
-from evalkit.stages.speed.measurement import MOST_ROUNDS, Ending, Measurement, Plan, Result
+from evalkit.stages.speed import caveats, own_prompts, servers, tables, telemetry
+from evalkit.stages.speed.measurement import MOST_ROUNDS, Ending, Measurement, Plan, Result, RoundState
 from evalkit.stages.speed.planning import max_context, plan_for
 from evalkit.study import Study, Variant
 
 
 @dataclass
-class _Entrant:
+class _TimedVariant:
     variant: Variant
     target: Target
     plan: Plan
@@ -44,41 +41,28 @@ class Benchmark:
     def __init__(self, study: Study, run: Run, prompts: ReferenceSet | None = None) -> None:
         """`prompts` is the set that `own_prompts.set_for` names."""
         self.study, self.run, self._prompts = study, run, prompts
-        self._entrants: list[_Entrant] = []
+        self._timed: list[_TimedVariant] = []
         self._demand: Demand | None = None  # until it is planned
 
     def plan(self) -> pd.DataFrame:
         """Each variant's engine settings and memory estimate. One that will not fit is skipped."""
         study, run = self.study, self.run
         targets = [(variant, target_of(variant, run)) for variant in ready_variants(study, run, "speed")]
-        generates = all(target.task == "generate" for _, target in targets)
+        generates = all(target.kind.decodes for _, target in targets)
         texts = own_prompts.texts_of(self._prompts, study, generates) if self._prompts else []
         counted = self._counted(texts, [target for _, target in targets])
         demand = stored_demand(study, run, generates, counted)
-        self._entrants, self._demand, rows = [], demand, []
+        self._timed, self._demand, rows = [], demand, []
         for variant, target in targets:
-            own = texts if study.workload.prompts or variant.endpoint else []
+            own = texts if study.workload.prompts or variant.remote else []
             plan = plan_for(study, target, demand.of(variant.name), own, counted)
             memory = self._estimate(variant, target, plan) if isinstance(target, Build) else None
             parts = memory._asdict() if memory else {}
             rows.append(
                 {"variant": variant.name, "slots": plan.engine.slots, "context": plan.engine.context, **parts}
             )
-            if (
-                memory
-                and memory.total_bytes > (room := room_bytes(variant.device))
-                and not variant.gpu_layers
-            ):
-                sizes = ", ".join(
-                    f"{name[:-6].replace('_', ' ')} {show_bytes(size)}"
-                    for name, size in list(parts.items())[:3]
-                )
-                why = (
-                    f"It needs {show_bytes(memory.total_bytes)} ({sizes}), and {show_bytes(room)} is usable."
-                )
-                failures.give_up(
-                    run, variant.name, "speed", f"{why} Lower speed.context or speed.slots.", "skipped"
-                )
+            if memory and (why := _too_large(variant, memory)):
+                failures.give_up(run, variant.name, "speed", why, "skipped")
                 continue
             # Rates and targets are left out, since most rounds hold under others: see Measurement.resumed.
             requests = plan.profile.key, plan.engine, plan.natural
@@ -87,8 +71,8 @@ class Benchmark:
                 variant.name, target.key, study.speed.dump(), requests, limits, host.timing_hardware()
             )
             file = run.work / "speed" / f"{key}.json"
-            measurement = checkpoints.resume(file, plan, study.speed.budget_s)
-            self._entrants.append(_Entrant(variant, target, plan, memory, file, measurement))
+            measurement = _resume(file, plan, study.speed.budget_s)
+            self._timed.append(_TimedVariant(variant, target, plan, memory, file, measurement))
         return pd.DataFrame(rows)
 
     def measure(self) -> pd.DataFrame:
@@ -98,47 +82,47 @@ class Benchmark:
         budget_s = self.study.speed.budget_s
         with host.cpu_turn(alone=True), progress("Timing") as report:
             for index in range(MOST_ROUNDS):
-                for entrant in list(self._entrants):
-                    if not entrant.measurement.done and entrant.measurement.course.round == index:
-                        self._take_turn(entrant, report)
+                for timed in list(self._timed):
+                    if not timed.measurement.done and timed.measurement.state.round == index:
+                        self._take_turn(timed, report)
         return pd.DataFrame(
             {
-                "variant": entrant.variant.name,
-                "rounds": entrant.measurement.course.rounds,
-                "seconds": budget_s - entrant.measurement.course.left_s,
-                "requests": sum(len(result.trial.timings) for result in entrant.measurement.results),
+                "variant": timed.variant.name,
+                "rounds": timed.measurement.state.rounds,
+                "seconds": budget_s - timed.measurement.state.left_s,
+                "requests": sum(len(result.trial.timings) for result in timed.measurement.results),
             }
-            for entrant in self._entrants
+            for timed in self._timed
         )
 
     def summarize(self) -> pd.DataFrame:
         """Write speed.csv, and the records of every request and step."""
-        if not self._demand or not all(entrant.measurement.done for entrant in self._entrants):
+        if not self._demand or not all(timed.measurement.done for timed in self._timed):
             self.measure()
         machine, run = self.study.machine.name, self.run
         found: dict[str, list[dict[str, Any]]] = {"speed": [], "requests": [], "steps": [], "engines": []}
         notes: list[Note] = []
-        for entrant in self._entrants:
-            variant, measurement = entrant.variant, entrant.measurement
+        for timed in self._timed:
+            variant, measurement = timed.variant, timed.measurement
             own = {
-                "speed": tables.speed_rows(self.study, measurement) + self._http_overhead(entrant, notes),
-                "engines": [self._engine(entrant)],
+                "speed": tables.speed_rows(self.study, measurement) + self._http_overhead(timed, notes),
+                "engines": [self._engine(timed)],
                 **tables.records(measurement),
             }
             for name, rows in own.items():
                 found[name] += [{"variant": variant.name, "machine": machine, **row} for row in rows]
             notes += caveats.on_variant(
-                variant.name, variant.runtime, measurement.results, measurement.endings
+                variant.name, timed.target.runtime, measurement.results, measurement.endings
             )
         for name in ("requests", "steps", "engines"):
             run.write_records(name, pd.DataFrame(found[name]))
         if self._demand and self._demand.origins["input_tokens"] == "prompts":
             billed = {name for name, own in self._demand.answers.items() if own.input_tokens is not None}
-            measurements = [] if billed else [entrant.measurement for entrant in self._entrants]
+            measurements = [] if billed else [timed.measurement for timed in self._timed]
             run.write_records("lengths", tables.prompt_lengths(self._demand.counted, measurements))
         run.write_table("speed", pd.DataFrame(found["speed"]))
-        for entrant in self._entrants:
-            failures.succeed(run, entrant.variant.name, "speed")
+        for timed in self._timed:
+            failures.succeed(run, timed.variant.name, "speed")
         table = run.table("speed")
         run.set_notes("speed", [*notes, *caveats.ties(table)])
         return table
@@ -151,9 +135,8 @@ class Benchmark:
 
     def _estimate(self, variant: Variant, build: Build, plan: Plan) -> MemoryEstimate:
         sizes = self.run.table("variants").set_index("variant")["size_bytes"]
-        return estimate_memory(
-            Shape(**self.run.manifest["models"][variant.model]["shape"]),
-            runtime=build.runtime,
+        return build.runtime.memory(
+            Shape(**self.run.info.models[str(variant.model)].shape),
             precision=build.precision,
             context=_memory_context(build, plan),
             slots=plan.engine.slots,
@@ -168,84 +151,99 @@ class Benchmark:
             return stored
         build = next((target for target in targets if isinstance(target, Build)), None)
         tokenizer = (
-            own_prompts.Tokenizer(Path(build.path), build.key, build.trust_remote_code) if build else None
+            TokenizerFile(build.runtime, Path(build.path), build.key, build.trust_remote_code)
+            if build
+            else None
         )
         return own_prompts.count(texts, tokenizer)
 
-    def _take_turn(self, entrant: _Entrant, report: Report) -> None:
-        measurement, target, results = entrant.measurement, entrant.target, []
-        left_s = sum(each.measurement.course.left_s for each in self._entrants if not each.measurement.done)
-        whole_s = self.study.speed.budget_s * len(self._entrants)
+    def _take_turn(self, timed: _TimedVariant, report: Report) -> None:
+        measurement, target, results = timed.measurement, timed.target, []
+        left_s = sum(each.measurement.state.left_s for each in self._timed if not each.measurement.done)
+        clock = target.runtime.clock
+        whole_s = self.study.speed.budget_s * len(self._timed)
         try:
             cold = isinstance(target, Build) and telemetry.evict_from_file_cache(Path(target.path))
-            started = time.time()
+            started = clock.now_s()
             with running(target, self.run) as server:
                 task = {
                     "target": target,
-                    "plan": entrant.plan,
-                    "course": measurement.course,
+                    "plan": timed.plan,
+                    "state": measurement.state,
                     "spawned_at": started,
                 }
                 for message in worker.stream(
-                    "evalkit.stages.speed.rounds:measure", threads=max(entrant.plan.thread_counts), **task
+                    "evalkit.stages.speed.scenarios:measure", threads=max(timed.plan.thread_counts), **task
                 ):
                     results.append(message)
-                    report(min(1 - (left_s - (time.time() - started)) / whole_s, 0.99))
+                    report(min(1 - (left_s - (clock.now_s() - started)) / whole_s, 0.99))
                 ending: Ending = results.pop()
+                clock.sleep(ending.ended_s - clock.now_s())  # a simulated one has run only in the worker
                 if server and isinstance(target, Remote):
                     ending = ending._replace(figures=servers.start_figures(server, ending))
-                    if self.study.speed.failover and ending.course.round >= ending.course.rounds:
-                        ending.figures.update(servers.drill(server, target, entrant.plan, ending.course))
+                    if self.study.speed.failover and ending.state.round >= ending.state.rounds:
+                        ending.figures.update(servers.drill(server, target, timed.plan, ending.state))
                 elif isinstance(target, Remote):
                     ending = ending._replace(figures={})  # a server that was already up has no start to time
             _require_an_answer(results)
         except (StageError, OSError) as error:
-            failures.give_up(self.run, entrant.variant.name, "speed", error)
-            self._entrants.remove(entrant)
+            failures.give_up(self.run, timed.variant.name, "speed", error)
+            self._timed.remove(timed)
             return
         ending.facts["cold_file_cache"] = cold
-        measurement.course = replace(ending.course, left_s=ending.course.left_s - (time.time() - started))
+        measurement.state = replace(ending.state, left_s=ending.state.left_s - (clock.now_s() - started))
         measurement.rounds.append(results)
-        measurement.endings.append(ending._replace(course=measurement.course))
-        checkpoints.save(entrant.file, measurement)
+        measurement.endings.append(ending._replace(state=measurement.state))
+        measurement.save(timed.file)
 
-    def _engine(self, entrant: _Entrant) -> dict[str, Any]:
-        target, variant, engine = entrant.target, entrant.variant, entrant.plan.engine
-        row: dict[str, Any] = {"runtime": variant.runtime, "task": target.task, "device": variant.device}
-        row |= dict.fromkeys(("policy", *engine._fields, "max_context", "threads"))
-        if isinstance(target, Build) and entrant.memory:
-            row |= tables.engine_settings(engine, entrant.measurement)
-            row["max_context"] = max_context(self.study, target)
-            row["memory_context"] = _memory_context(target, entrant.plan)
-            row["estimated_memory_bytes"] = entrant.memory.peak_bytes
-        row["steal"], row["crowding"] = caveats.time_lost(entrant.measurement.results, variant.runtime)
-        course = entrant.measurement.course
-        return row | {
-            "tested_replicas": course.replicas,
-            "natural": course.natural,
-            "reasons": course.reasons,
-        }
+    def _engine(self, timed: _TimedVariant) -> dict[str, Any]:
+        target, plan, sizes = timed.target, timed.plan, {}
+        if isinstance(target, Build) and timed.memory:
+            sizes = {
+                "max_context": max_context(self.study, target),
+                "memory_context": _memory_context(target, plan),
+                "estimated_memory_bytes": timed.memory.peak_bytes,
+            }
+        return tables.engine_row(timed.variant, target.kind, plan.engine, timed.measurement, **sizes)
 
-    def _http_overhead(self, entrant: _Entrant, notes: list[Note]) -> list[dict[str, Any]]:
-        if not entrant.variant.launch:
+    def _http_overhead(self, timed: _TimedVariant, notes: list[Note]) -> list[dict[str, Any]]:
+        if not timed.variant.launch:
             return []
-        twin = twin_of(entrant.variant, self.run.manifest["variants"])
-        inside = next((other.measurement for other in self._entrants if other.variant.name == twin), None)
-        rows = list(servers.http_overhead(entrant.measurement, inside)) if inside else []
+        twin = twin_of(timed.variant, self.run.info.variants)
+        inside = next((other.measurement for other in self._timed if other.variant.name == twin), None)
+        rows = list(servers.http_overhead(timed.measurement, inside)) if inside else []
         if not rows:
             why = (
                 "the two gave answers of different lengths"
                 if inside
                 else "no variant was timed beside it on the same file"
             )
-            notes.append(Note(f"{entrant.variant.name}: what HTTP adds is unknown, since {why}."))
+            notes.append(Note(f"{timed.variant.name}: what HTTP adds is unknown, since {why}."))
         return rows
+
+
+def _resume(file: Path, plan: Plan, budget_s: float) -> Measurement:
+    """What is missing or damaged is timed again."""
+    try:
+        return Measurement.load(file).resumed(plan, budget_s)
+    except (OSError, ValueError):
+        return Measurement(RoundState(budget_s))
 
 
 def _memory_context(build: Build, plan: Plan) -> int:
     """An encoder sets nothing aside for its context, so its memory follows the workload's longest input."""
     limit = plan.engine.context
     return min(limit, int(plan.profile.population[:, 0].max())) if build.encoder else limit
+
+
+def _too_large(variant: Variant, memory: MemoryEstimate) -> str | None:
+    if memory.total_bytes <= (room := room_bytes(variant.device)) or variant.gpu_layers:
+        return None
+    weights, kv_cache, workspace = map(show_bytes, memory[:3])
+    return (
+        f"It needs {show_bytes(memory.total_bytes)} (weights {weights}, kv cache {kv_cache}, workspace {workspace}), "
+        f"and {show_bytes(room)} is usable. Lower speed.context or speed.slots."
+    )
 
 
 def _require_an_answer(results: list[Result]) -> None:

@@ -22,10 +22,13 @@ class Reading(NamedTuple):
     queued_s: float
 
 
-class Usage(NamedTuple):
+class MachineUse(NamedTuple):
     joules: float
     steal: float  # the share of CPU time that the host gave to other guests
     crowding: float  # the share of their time that our threads waited for a core
+
+
+UNDISTURBED = MachineUse(np.nan, 0.0, 0.0)
 
 
 def read(gpu: bool) -> Reading:
@@ -54,7 +57,7 @@ def _scheduling() -> tuple[float, float]:
     return ran_ns / 1e9, queued_ns / 1e9
 
 
-def since(before: Reading, gpu: bool) -> Usage:
+def since(before: Reading, gpu: bool) -> MachineUse:
     """On a GPU, the energy is the GPU's alone. On a CPU it is the packages', whoever used them."""
     after = read(gpu)
     pairs = zip(before.cpu_joules, after.cpu_joules, strict=False)
@@ -64,7 +67,7 @@ def since(before: Reading, gpu: bool) -> Usage:
     steal = (after.steal_s - before.steal_s) / max(after.total_s - before.total_s, 1e-9)
     ran_s, queued_s = max(after.ran_s - before.ran_s, 1e-9), max(after.queued_s - before.queued_s, 0)
     joules = after.gpu_joules - before.gpu_joules if gpu else cpu_joules
-    return Usage(joules, steal, queued_s / (ran_s + queued_s))
+    return MachineUse(joules, steal, queued_s / (ran_s + queued_s))
 
 
 def peak_memory_bytes(pid: int) -> int:
@@ -81,7 +84,7 @@ def peak_memory_bytes(pid: int) -> int:
 
 
 def gpu_memory_bytes() -> float:
-    """This process's. Both runtimes keep what they have taken, so the last reading is the peak."""
+    """This process's. Runtimes keep what they have taken, so the last reading is the peak."""
     with host.nvidia() as (nvml, handles), contextlib.suppress(nvml.NVMLError, IndexError):
         for process in nvml.nvmlDeviceGetComputeRunningProcesses(handles[0]):
             if process.pid == os.getpid() and process.usedGpuMemory:

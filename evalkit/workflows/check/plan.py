@@ -9,12 +9,12 @@ from evalkit.core import host
 from evalkit.core.files import cache_dir
 from evalkit.core.units import show_bytes
 from evalkit.inputs.items import ReferenceSet
-from evalkit.models import converter
-from evalkit.models.defaults import room_bytes, scoring_bytes
 from evalkit.models.shape import Shape
 from evalkit.models.source import Source
+from evalkit.runtimes.runtime import room_bytes, runtime_of
 from evalkit.stages.cost import first_look, priced_traffic
 from evalkit.stages.cost.capacity.traffic import build_traffic
+from evalkit.stages.prepare.lineup import scoring_bytes
 from evalkit.stages.quality.texts import CHARACTERS_PER_TOKEN
 from evalkit.stages.speed import own_prompts
 from evalkit.study import Variant
@@ -26,7 +26,11 @@ _SHOWN_CHARACTERS = 300
 def describe(checked: Checked) -> dict[str, Any]:
     study, sources, log = checked.study, checked.lineup.sources, checked.log
     shapes = {name: _served_shape(source) for name, source in sources.items()}
-    sizes = {each.name: _size_bytes(each, sources[each.name]) for each in study.variants if not each.endpoint}
+    sizes = {
+        each.name: runtime_of(each).size_bytes(each, sources[each.name])
+        for each in study.variants
+        if not each.remote
+    }
     look = first_look(study, shapes, checked.demand, sizes)
     candidates = json.loads(look.to_json(orient="records", double_precision=15))
     served = {row["candidate"]: row for row in candidates}
@@ -34,8 +38,8 @@ def describe(checked: Checked) -> dict[str, Any]:
         _variant(each, checked, served.get(f"{each.name}@{study.machine.name}", {}))
         for each in study.variants
     ]
-    downloads = _downloads(checked)
-    disk_bytes = sum(entry["size_bytes"] or 0 for entry in downloads) + _built_bytes(checked)
+    downloads = {what: size for what, size in checked.lineup.downloads().items() if size != 0}
+    disk_bytes = sum(filter(None, downloads.values())) + checked.lineup.built_bytes()
     warnings = [*checked.warnings, *checked.demand.warnings]
     warnings += [
         f"{entry['name']} needs about {show_bytes(entry['memory_bytes'])} of memory, and will be skipped here."
@@ -59,7 +63,7 @@ def describe(checked: Checked) -> dict[str, Any]:
             for key, value in priced_traffic(build_traffic(checked.demand)).dump().items()
             if key != "log"
         },
-        "downloads": downloads,
+        "downloads": [{"what": what, "size_bytes": size} for what, size in downloads.items()],
         "disk_bytes": disk_bytes,
         "memory_bytes": max((entry.get("memory_bytes", 0) for entry in variants), default=0) or None,
         "machine_memory_bytes": host.memory_bytes(),
@@ -70,12 +74,6 @@ def describe(checked: Checked) -> dict[str, Any]:
     }
 
 
-def _size_bytes(variant: Variant, source: Source) -> int:
-    if source.header and variant.precision in (None, source.header.precision):
-        return source.header.weights_bytes
-    return source.shape.weights_bytes(str(variant.precision))
-
-
 def _served_shape(source: Source) -> Shape:
     """An encoder may be set to read less than its architecture could."""
     return replace(source.shape, context=source.encoder.max_tokens) if source.encoder else source.shape
@@ -84,12 +82,12 @@ def _served_shape(source: Source) -> Shape:
 def _variant(variant: Variant, checked: Checked, served: dict[str, Any]) -> dict[str, Any]:
     """`served` is its row of the first look, on this machine."""
     entry = {key: getattr(variant, key) for key in ("name", "model", "runtime", "precision", "device")}
-    if variant.endpoint:
+    if variant.remote:
         return entry | {"endpoint": variant.endpoint, "sent": _sent(variant, checked)}
     source = checked.lineup.sources[variant.name]
-    memory_bytes = round(max(scoring_bytes(source, variant.precision), served.get("memory_bytes") or 0))
+    memory_bytes = round(max(scoring_bytes(variant, source), served.get("memory_bytes") or 0))
     return entry | {
-        "size_bytes": _size_bytes(variant, source),
+        "size_bytes": runtime_of(variant).size_bytes(variant, source),
         "memory_bytes": memory_bytes,
         "slots": served.get("slots"),
         "context": served.get("context"),
@@ -145,28 +143,3 @@ def _set(data: ReferenceSet, checked: Checked) -> dict[str, Any]:
         "first_item": first,
         "notes": data.notes,
     }
-
-
-def _to_convert(checked: Checked) -> list[Source]:
-    on_llama = (
-        checked.lineup.sources[each.name] for each in checked.study.variants if each.runtime == "llama.cpp"
-    )
-    return list({source.name: source for source in on_llama if not source.header}.values())
-
-
-def _downloads(checked: Checked) -> list[dict[str, Any]]:
-    sizes = {source.name: source.download_bytes for source in checked.lineup.sources.values()}
-    if _to_convert(checked) and converter.needs_download(checked.study.llama_cpp_source):
-        sizes["llama-cpp-python's source, for its converter"] = converter.ARCHIVE_BYTES
-    return [{"what": what, "size_bytes": size} for what, size in sizes.items() if size != 0]
-
-
-def _built_bytes(checked: Checked) -> int:
-    """At most: some of it may be in the cache already."""
-    total = sum(source.shape.weights_bytes("f16") for source in _to_convert(checked))
-    for variant in checked.study.variants:
-        source = checked.lineup.sources.get(variant.name)
-        as_it_is = (None, source.header.precision) if source and source.header else ("f16",)
-        if source and variant.runtime == "llama.cpp" and variant.precision not in as_it_is:
-            total += _size_bytes(variant, source)
-    return total

@@ -1,7 +1,6 @@
 """Refusing a study that could not run, and warning of one that could not answer its question."""
 
 import contextlib
-import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,27 +13,22 @@ from evalkit.inputs.labels import match_labels
 from evalkit.inputs.logs import RequestLog, read_workload_log
 from evalkit.inputs.overlap import shared_passages
 from evalkit.inputs.sets import load_set, read_corpus
-from evalkit.models import converter
-from evalkit.models.defaults import Lineup, main_metric, resolve
-from evalkit.models.importance import read_importance
-from evalkit.runtimes.endpoint.keys import read_key
-from evalkit.runtimes.identity import EXTRA_FOR
+from evalkit.runtimes.runtime import runtime_of
 from evalkit.stages.cost.pricing import pricing_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
+from evalkit.stages.prepare.lineup import Lineup, main_metric, resolve
 from evalkit.stages.quality.gates import size_warning
 from evalkit.stages.quality.metrics import check_metrics
 from evalkit.stages.quality.texts import Windows, character_spans, token_windows
 from evalkit.stages.speed import own_prompts
 from evalkit.study import Gate, Study, Variant, build_study
 from evalkit.study.sets import EVALUATE_PREFIX
-from evalkit.study.variants import NEEDS_IMATRIX
 
 _KINDS_FOR = {
     "generate": ("text", "choice", "generate", "classify"),
     "embed": ("text", "similarity", "retrieval"),
     "classify": ("text", "classify"),
 }
-_MODELS = {"generate": "a language model", "embed": "an embedding model", "classify": "a classifier"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +62,7 @@ def validate(given: Study, measuring: bool = True) -> Checked:
         for data in sets:
             _check_set(data, variant, lineup)
         if measuring:
-            _check_variant(variant, lineup)
+            runtime_of(variant).check(variant, lineup.sources.get(variant.name), study)
     for spec in study.sets if measuring else ():
         _check_metrics(study.metrics_of(spec) if spec.kind == "generate" else [], study)
     windows = {data.spec.name: _windows(data, lineup) for data in sets if _in_windows(data, lineup)}
@@ -105,10 +99,10 @@ def token_prices(study: Study) -> dict[str, tuple[float, float]]:
 
 
 def _check_set(data: ReferenceSet, variant: Variant, lineup: Lineup) -> None:
-    spec, task, source = data.spec, lineup.task(variant), lineup.sources.get(variant.name)
+    spec, task, source = data.spec, lineup.kind(variant).name, lineup.sources.get(variant.name)
     if spec.kind not in _KINDS_FOR[task]:
         raise InputError(
-            f"sets: '{spec.name}' is a {spec.kind} set, and '{variant.name}' is {_MODELS[task]}. "
+            f"sets: '{spec.name}' is a {spec.kind} set, and '{variant.name}' is {lineup.kind(variant).called}. "
             f"It takes sets of these kinds: {', '.join(_KINDS_FOR[task])}."
         )
     if source and source.encoder and spec.kind == "classify":
@@ -118,27 +112,6 @@ def _check_set(data: ReferenceSet, variant: Variant, lineup: Lineup) -> None:
             f"sets: '{spec.name}' has windows of {spec.window} tokens, and {source.name} reads "
             f"{source.shape.context} at most. Lower 'window'."
         )
-
-
-def _check_variant(variant: Variant, lineup: Lineup) -> None:
-    where, source = f"variants: '{variant.name}'", lineup.sources.get(variant.name)
-    ready_made = source and source.header and source.header.precision == variant.precision
-    key = read_key(variant).get_secret_value()
-    if len(key) >= 8 and key in variant.model_dump_json():
-        raise InputError(
-            f"{where} spells out its API key, which the run folder would then hold. "
-            "A launched server inherits the environment, so let it read the key there."
-        )
-    if (package := EXTRA_FOR.get(variant.precision or "")) and not importlib.util.find_spec(package):
-        raise InputError(f"{where} needs {package}. Install evalkit with its 'quantized' extra.")
-    if variant.precision in NEEDS_IMATRIX and not (variant.imatrix or variant.calibration or ready_made):
-        raise InputError(f"{where} needs an importance matrix. Give it a 'calibration' text or an 'imatrix'.")
-    if variant.imatrix:
-        read_importance(Path(variant.imatrix))
-    if variant.gpu_layers and variant.device == "cpu":
-        raise InputError(f"{where} has 'gpu_layers', but its device is cpu. Set 'device' to cuda or metal.")
-    if variant.runtime == "llama.cpp":
-        converter.local_source(lineup.study.llama_cpp_source)
 
 
 def _check_metrics(names: list[str], study: Study) -> None:
@@ -152,7 +125,7 @@ def _check_metrics(names: list[str], study: Study) -> None:
 
 
 def _in_windows(data: ReferenceSet, lineup: Lineup) -> bool:
-    return data.spec.kind == "text" and lineup.task(lineup.study.variants[0]) == "generate"
+    return data.spec.kind == "text" and lineup.kind(lineup.study.variants[0]).decodes
 
 
 def _windows(data: ReferenceSet, lineup: Lineup) -> dict[str, Windows]:
@@ -161,15 +134,15 @@ def _windows(data: ReferenceSet, lineup: Lineup) -> dict[str, Windows]:
         character_spans(data, study.seed)
     for name, source in lineup.sources.items():
         if source.at_hand:
-            tokenizer = source.tokenizer_path(), source.tokenizer_sha256(), study.trust_remote_code
+            tokenizer = lineup.tokenizer(study.variant(name))
             with contextlib.suppress(StageError):  # the stage reports it, for this variant alone
-                found[name] = token_windows(data, study.seed, *tokenizer)
+                found[name] = token_windows(data, study.seed, tokenizer)
     return found
 
 
 def _default_gate(data: ReferenceSet, lineup: Lineup, windows: dict[str, Windows]) -> Gate:
     variants = lineup.study.variants
-    metric = main_metric(data.spec, lineup.task(variants[0]), data.labelled)
+    metric = main_metric(data.spec, lineup.kind(variants[0]).name, data.labelled)
     if metric != "perplexity":
         return Gate(set=data.spec.name, metric=metric, within=0.02)
     vocabularies = {source.shape.vocabulary for source in lineup.sources.values()}
@@ -225,13 +198,13 @@ def _long_requests(lineup: Lineup, demand: Demand) -> Iterator[str]:
         if not source.encoder and (share := float((tokens > context).mean())) > study.slo.error_rate:
             many = "Every request exceeds" if share == 1 else f"{show_share(share)} of requests exceed"
             yield (
-                f"{many} the context of {source.name}, {context:,} tokens, and will be rejected. "
-                f"slo.error_rate allows {show_share(study.slo.error_rate)}."
+                f"{many} the context of {source.name}, {context:,} {source.shape.kind.unit}s, and will be "
+                f"rejected. slo.error_rate allows {show_share(study.slo.error_rate)}."
             )
 
 
 def _demand(study: Study, lineup: Lineup, sets: list[ReferenceSet], log: RequestLog | None) -> Demand:
-    generates, counted = all(lineup.task(variant) == "generate" for variant in study.variants), None
+    generates, counted = all(lineup.kind(variant).decodes for variant in study.variants), None
     if data := next((data for data in sets if data.spec.name == study.workload.prompts), None):
         texts, source = (
             own_prompts.texts_of(data, study, generates),
@@ -239,7 +212,8 @@ def _demand(study: Study, lineup: Lineup, sets: list[ReferenceSet], log: Request
         )
         counted = own_prompts.count(texts, None)
         if source and source.at_hand:
-            tokenizer = source.tokenizer_path(), source.tokenizer_sha256(), study.trust_remote_code
             with contextlib.suppress(StageError):  # the stages report it, for that variant alone
-                counted = own_prompts.count(texts, own_prompts.Tokenizer(*tokenizer))
+                counted = own_prompts.count(
+                    texts, lineup.tokenizer(study.variant(next(iter(lineup.sources))))
+                )
     return resolve_demand(study, generates=generates, log=log, counted=counted)

@@ -15,13 +15,11 @@ from evalkit.core.errors import InputError, StageError
 from evalkit.core.files import cache_dir, file_sha256
 from evalkit.core.progress import FILE_VARIABLE
 from evalkit.inputs.items import ReferenceSet
-from evalkit.models.defaults import resolve
 from evalkit.run import Note, Run
 from evalkit.runtimes import worker
-from evalkit.runtimes.build import Build
-from evalkit.runtimes.identity import runtime_key, versions
-from evalkit.stages.prepare.single import build_variant
-from evalkit.stages.prepare.stage import Preparation
+from evalkit.runtimes.runtime import Build, runtime_named, versions
+from evalkit.stages.prepare.lineup import resolve
+from evalkit.stages.prepare.stage import Preparation, build_variant
 from evalkit.stages.quality.states import ReferenceStates
 from evalkit.stages.quality.tasks import Batch
 from evalkit.stages.speed.stage import Benchmark
@@ -69,7 +67,7 @@ class Agent:
         return {"hardware": host.hardware(), "versions": versions(), "box": box}
 
     def runtime_keys(self, builds: Sequence[tuple[str, str, str]]) -> list[str]:
-        return [runtime_key(*build) for build in builds]
+        return [runtime_named(name).fingerprint(*placed) for name, *placed in builds]
 
     def lacks(self, parcel: Parcel) -> list[str]:
         files = {name: parcel.depot / name for name in parcel.hashes}
@@ -116,7 +114,7 @@ class Agent:
         """The key covers the weights, the runtime's build and the device."""
         if key not in self._builds:
             try:
-                build = Build.restore(build_variant(unpacked(study, parcels), name)["build"])
+                build = build_variant(unpacked(study, parcels), name)[0]
             except (StageError, InputError, OSError) as error:
                 raise Unfit(f"A node could not build {name}: {error}") from None
             if build.key != key:

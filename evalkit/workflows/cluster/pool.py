@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from evalkit.core.errors import InputError, StageError
-from evalkit.runtimes.identity import versions
+from evalkit.runtimes.runtime import versions
 from evalkit.workflows.cluster.agent import Agent, Unfit
 from evalkit.workflows.cluster.transfers import Parcels
 from evalkit.workflows.console import Display

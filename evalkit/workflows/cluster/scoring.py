@@ -15,7 +15,8 @@ from evalkit.core.errors import StageError
 from evalkit.core.files import digest
 from evalkit.core.progress import Report, progress
 from evalkit.inputs.items import ReferenceSet
-from evalkit.runtimes.build import Build
+from evalkit.run.manifest import BuildEntry
+from evalkit.runtimes.runtime import Build
 from evalkit.runtimes.targets import Target, target_of
 from evalkit.stages.quality import jobs
 from evalkit.stages.quality.stage import Pending, Scoring
@@ -115,7 +116,9 @@ class _ClusterScoring(Scoring):
 
     def _target(self, variant: Variant) -> Target:
         entry = self._entries[variant.name]
-        return target_of(variant, self.run) if variant.endpoint else Build.restore(entry["build"])
+        return (
+            target_of(variant, self.run) if variant.endpoint else Build.restore(BuildEntry(**entry["build"]))
+        )
 
     def _windows(self, data: ReferenceSet, variant: str) -> Windows:
         self._entries[variant]["tokenizer"]["path"] = str(self._sources[variant].tokenizer_path())

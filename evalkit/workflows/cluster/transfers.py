@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalkit.core.files import cache_dir, cached_file, digest, file_sha256
-from evalkit.models import converter
-from evalkit.models.defaults import Lineup
+from evalkit.runtimes.llamacpp import converter
+from evalkit.stages.prepare.lineup import Lineup
 from evalkit.study import Study, build_study
 
 CONVERTER = "converter"

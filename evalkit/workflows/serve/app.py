@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
 from evalkit.core.errors import suggest
-from evalkit.workflows.serve.loop import Refusal, Reply
+from evalkit.workflows.serve.loop import ChatReply, Refusal
 from evalkit.workflows.serve.replica import Replica
 
 _BODY_BYTES, _BODY_BYTES_PER_TOKEN = 2**16, 32
@@ -77,7 +77,9 @@ def _described(replica: Replica) -> dict[str, Any]:
     chosen = replica.chosen
     return {
         "name": chosen.name,
-        **{key: getattr(chosen.build, key) for key in ("runtime", "precision", "device")},
+        "runtime": chosen.build.runtime.name,
+        "precision": chosen.build.precision,
+        "device": chosen.build.device,
         **{"threads": chosen.threads[1], "prefill_threads": chosen.threads[0]},
         **chosen.engine._asdict(),
         **{"running": replica.running, "waiting": replica.waiting},
@@ -103,7 +105,9 @@ async def _read(request: Request, most_bytes: int) -> Chat:
         raise HTTPException(400, f"{place}: {cause}") from None
 
 
-async def _while_connected(request: Request, work: Coroutine[Any, Any, Reply | Refusal]) -> Reply | Refusal:
+async def _while_connected(
+    request: Request, work: Coroutine[Any, Any, ChatReply | Refusal]
+) -> ChatReply | Refusal:
     # Once the body has been read, the only message left to receive is that the client has gone.
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:

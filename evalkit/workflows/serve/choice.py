@@ -12,12 +12,12 @@ import psutil
 from evalkit.core import host
 from evalkit.core.errors import InputError, StageError, suggest
 from evalkit.core.units import show_bytes
-from evalkit.models.gguf_file import gguf_sha256
+from evalkit.models.kinds import model_kind
 from evalkit.models.source import describe
 from evalkit.run import Run
-from evalkit.runtimes.build import Build
 from evalkit.runtimes.engine import EngineSettings
-from evalkit.stages.prepare.single import build_variant
+from evalkit.runtimes.runtime import Build
+from evalkit.stages.prepare.stage import build_variant
 from evalkit.study import Study, build_study, stored_study
 from evalkit.workflows.trust import named_code, pickled, refuse_code
 
@@ -61,7 +61,7 @@ def choose(run: Run, names: Sequence[str], say: Say, *, trust: bool = False) -> 
 
 
 def _recommended(run: Run, study: Study, winner: pd.DataFrame) -> str:
-    local = [variant.name for variant in study.variants if not variant.endpoint]
+    local = [variant.name for variant in study.variants if not variant.remote]
     if not local:
         raise InputError(f"{run.path} has no variant that evalkit can load, so there is nothing to serve.")
     cure = f"Name one with --variant: {', '.join(local)}."
@@ -75,7 +75,7 @@ def _recommended(run: Run, study: Study, winner: pd.DataFrame) -> str:
 
 
 def _differences(run: Run, machine: str) -> list[str]:
-    return host.differences(run.manifest["hardware"][machine])
+    return host.differences(run.info.hardware[machine].dump())
 
 
 def _engine_row(run: Run, study: Study, name: str, recommended_on: set[str]) -> dict[str, Any]:
@@ -84,14 +84,14 @@ def _engine_row(run: Run, study: Study, name: str, recommended_on: set[str]) -> 
     variant, _, machine = (name, "", "") if name in known or "@" not in name else name.rpartition("@")
     if variant not in known:
         raise InputError(f"--variant: the run has no variant '{variant}'. {suggest(variant, known)}")
-    if study.variant(variant).endpoint:
+    if study.variant(variant).remote:
         raise InputError(f"--variant: '{variant}' is an endpoint, so it is served already.")
     rows = [row for row in run.records("engines").to_dict("records") if row["variant"] == variant]
     if not rows:
         raise InputError(f"'{variant}' has not been timed, so it has no settings. Run the speed stage on it.")
     if machine and machine not in (machines := [row["machine"] for row in rows]):
         raise InputError(f"--variant: '{variant}' was not timed on '{machine}'. {suggest(machine, machines)}")
-    if rows[0]["task"] != "generate":
+    if not model_kind(rows[0]["task"]).decodes:
         raise InputError(f"'{variant}' writes no text, and serve offers only chat. Use llama-server for it.")
     return min(
         (row for row in rows if machine in ("", row["machine"])),
@@ -100,9 +100,10 @@ def _engine_row(run: Run, study: Study, name: str, recommended_on: set[str]) -> 
 
 
 def _as_measured(run: Run, study: Study, row: dict[str, Any], say: Say, vet: Vet) -> Chosen:
-    name, machine, manifest = row["variant"], row["machine"], run.manifest
-    entry = manifest.get("merged", {}).get(machine, manifest)["variants"][name]
-    build = Build.restore(entry["build"])
+    name, machine = row["variant"], row["machine"]
+    entry = run.info.variant(name, machine)
+    assert entry.build, "it was timed in-process"
+    build = Build.restore(entry.build)
     if build.trust_remote_code or study.trust_remote_code:
         vet(["a model's own code (trust_remote_code)"])
     if differences := _differences(run, machine):
@@ -119,7 +120,7 @@ def _as_measured(run: Run, study: Study, row: dict[str, Any], say: Say, vet: Vet
     return Chosen(
         name,
         machine,
-        replace(build, path=_same_weights(study, name, build, entry["sha256"], vet)),
+        replace(build, path=_same_weights(study, name, build, str(entry.sha256), vet)),
         EngineSettings(int(row["slots"]), int(row["context"]), int(row["step_tokens"]), row["batch_wait_s"]),
         (int(row["prefill_threads"]), int(row["threads"])),
         needs_bytes,
@@ -130,7 +131,8 @@ def _same_weights(study: Study, name: str, build: Build, sha256: str, vet: Vet) 
     """Where the measured weights are on this machine. They are built again if need be."""
     path, found = Path(build.path), None
     with contextlib.suppress(InputError, OSError):
-        found = describe(build.path, study.trust_remote_code).sha256() if path.is_dir() else gguf_sha256(path)
+        trust = study.trust_remote_code
+        found = describe(build.path, trust).sha256() if path.is_dir() else build.runtime.sha256(path)
     if found and found == sha256:
         vet(pickled([build.path] if path.is_dir() else []))
         return build.path
@@ -138,15 +140,15 @@ def _same_weights(study: Study, name: str, build: Build, sha256: str, vet: Vet) 
     try:
         rebuilt = build_study(study.dump() | alone | {"sets": [], "gates": [], "workload": {}})
         vet(named_code(rebuilt))
-        entry = build_variant(rebuilt, name)
+        build, found = build_variant(rebuilt, name)
     except InputError as error:
         raise InputError(f"The weights of '{name}' are not on this machine. {error}") from None
-    if entry["sha256"] != sha256:
+    if found != sha256:
         raise InputError(
             f"The weights of '{name}' are not those that were measured: their hash starts with "
-            f"{entry['sha256'][:12]}, and the run's with {sha256[:12]}. Run the study again."
+            f"{found[:12]}, and the run's with {sha256[:12]}. Run the study again."
         )
-    return str(entry["build"]["path"])
+    return build.path
 
 
 def free_bytes() -> dict[str, float]:

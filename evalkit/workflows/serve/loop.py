@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from evalkit.core import scheduler
 from evalkit.core.messages import Message
-from evalkit.runtimes.build import Build, load
-from evalkit.runtimes.engine import Engine, EngineSettings, Job
+from evalkit.runtimes.engine import Engine, EngineJob, EngineSettings
+from evalkit.runtimes.runtime import Build
 
 DEFAULT_MAX_TOKENS = 256
 _HEARTBEAT_S = 5.0  # a worker that is silent for long is taken to have hung
@@ -23,7 +23,7 @@ class Ask(NamedTuple):
     max_tokens: int | None = None
 
 
-class Reply(NamedTuple):
+class ChatReply(NamedTuple):
     text: str
     prompt_tokens: int
     completion_tokens: int
@@ -35,7 +35,7 @@ class Refusal(NamedTuple):
 
 
 class News(NamedTuple):
-    outcomes: dict[int, Reply | Refusal]
+    outcomes: dict[int, ChatReply | Refusal]
     running: int
     waiting: int
 
@@ -44,10 +44,10 @@ def answer(
     build: Build, settings: EngineSettings, thread_counts: tuple[int, int], address: str
 ) -> Iterator[News]:
     """Requests come through the socket at `address`, which is open by the first yield."""
-    model = load(build, thread_counts[1])
+    model = build.load(thread_counts[1])
     model.set_threads(*thread_counts)
     engine = model.engine(settings)
-    engine.complete([Job(engine.tokenize("the"), 2)])  # so that the first client does not pay for the warm-up
+    engine.complete([EngineJob(engine.tokenize("the"), 2)])  # so that no client pays for the warm-up
     loop = _Loop(engine)
     threading.Thread(target=loop.listen, args=[Listener(address)], daemon=True).start()
     yield from loop.run()
@@ -58,9 +58,9 @@ class _Loop:
         self.engine = engine
         self.inbox: queue.SimpleQueue[Ask | None] = queue.SimpleQueue()
         self.open = True
-        self.waiting: dict[int, Job] = {}
-        self.seated: dict[int, Job] = {}
-        self.outcomes: dict[int, Reply | Refusal] = {}
+        self.waiting: dict[int, EngineJob] = {}
+        self.seated: dict[int, EngineJob] = {}
+        self.outcomes: dict[int, ChatReply | Refusal] = {}
 
     def listen(self, listener: Listener) -> None:
         """In a thread, so that the server never blocks on a socket that fills during a long step."""
@@ -102,7 +102,7 @@ class _Loop:
                 wait_s = 0
                 if ask.messages is None:
                     self.withdraw(ask.number)
-                elif isinstance(job := self.job_for(ask.messages, ask.max_tokens), Job):
+                elif isinstance(job := self.job_for(ask.messages, ask.max_tokens), EngineJob):
                     self.waiting[ask.number] = job
                 else:
                     self.outcomes[ask.number] = job
@@ -112,7 +112,7 @@ class _Loop:
                 break
             self.seated[number] = self.waiting.pop(number)
 
-    def job_for(self, messages: list[Message], max_tokens: int | None) -> Job | Refusal:
+    def job_for(self, messages: list[Message], max_tokens: int | None) -> EngineJob | Refusal:
         try:
             prompt = self.engine.tokenize(messages)
         except Exception as error:  # a template may raise anything, as some do at a system message
@@ -121,7 +121,7 @@ class _Loop:
         if len(prompt) + (max_tokens or 1) > context:
             sizes = f"The prompt's {len(prompt):,} tokens and {max_tokens or 1:,} for the answer"
             return Refusal(413, f"{sizes} exceed the context of {context:,} tokens.")
-        return Job(prompt, max_tokens or min(DEFAULT_MAX_TOKENS, context - len(prompt)), stop=())
+        return EngineJob(prompt, max_tokens or min(DEFAULT_MAX_TOKENS, context - len(prompt)), stop=())
 
     def withdraw(self, number: int) -> None:
         self.waiting.pop(number, None)
@@ -133,4 +133,4 @@ class _Loop:
         for number, job in self.engine.step()[1]:
             del self.seated[number]
             text = job.answer(self.engine.tokenizer).strip()
-            self.outcomes[number] = Reply(text, len(job.prompt), len(job.output))
+            self.outcomes[number] = ChatReply(text, len(job.prompt), len(job.output))

@@ -14,7 +14,7 @@ from evalkit.core.errors import StageError
 from evalkit.core.messages import Message
 from evalkit.runtimes import worker
 from evalkit.workflows.serve.choice import Chosen
-from evalkit.workflows.serve.loop import Ask, News, Refusal, Reply
+from evalkit.workflows.serve.loop import Ask, ChatReply, News, Refusal
 
 QUEUE_PER_SLOT = 16
 
@@ -26,7 +26,7 @@ class Replica:
         self.chosen, self._on_failure = chosen, on_failure
         self.failure: str | None = None
         self.running = self.waiting = 0  # as the engine last told
-        self._pending: dict[int, Future[Reply | Refusal]] = {}
+        self._pending: dict[int, Future[ChatReply | Refusal]] = {}
         self._numbers = itertools.count()
 
     def __enter__(self) -> Self:
@@ -62,7 +62,7 @@ class Replica:
     def _gone(self) -> Refusal:
         return Refusal(503, f"The worker of '{self.chosen.name}' has ended.")
 
-    def _settle(self, number: int, outcome: Reply | Refusal) -> None:
+    def _settle(self, number: int, outcome: ChatReply | Refusal) -> None:
         with contextlib.suppress(KeyError, InvalidStateError):  # its client has left
             self._pending[number].set_result(outcome)
 
@@ -70,7 +70,7 @@ class Replica:
         with contextlib.suppress(OSError):  # the worker has ended, which `_follow` deals with
             self._asks.send(ask)
 
-    async def ask(self, messages: list[Message], max_tokens: int | None) -> Reply | Refusal:
+    async def ask(self, messages: list[Message], max_tokens: int | None) -> ChatReply | Refusal:
         """Cancelling it takes the request out of the queue, or out of its slot."""
         slots = self.chosen.engine.slots
         if len(self._pending) >= slots * (1 + QUEUE_PER_SLOT):

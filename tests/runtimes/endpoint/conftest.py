@@ -2,7 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from evalkit.runtimes.endpoint import Endpoint, connection
+from evalkit.runtimes.endpoint import connection
+from evalkit.runtimes.endpoint.client import Endpoint
 from evalkit.runtimes.protocols import Request
 from evalkit.study import Variant
 from tests.mock_server import MockServer

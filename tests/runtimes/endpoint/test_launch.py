@@ -7,7 +7,8 @@ import pytest
 
 from evalkit.core.errors import InputError, StageError
 from evalkit.run import Run
-from evalkit.runtimes.endpoint import Endpoint, Launched, failover_drill
+from evalkit.runtimes.endpoint.client import Endpoint
+from evalkit.runtimes.endpoint.launch import Launched, failover_drill
 from evalkit.runtimes.targets import target_of, twin_of
 from evalkit.study import Variant
 from tests import mock_server
@@ -62,7 +63,7 @@ def test_it_waits_until_the_model_is_loaded_and_stops_the_whole_family(port, tmp
 def test_the_server_does_not_outlive_a_killed_parent(port, tmp_path):
     parent_code = f"""
 import pathlib, time
-from evalkit.runtimes.endpoint import Launched
+from evalkit.runtimes.endpoint.launch import Launched
 from evalkit.study import Variant
 variant = Variant(endpoint="http://127.0.0.1:{port}/v1", launch=["python", "-c", {STUBBORN!r}, "{port}"])
 with Launched(variant, pathlib.Path({str(tmp_path / "log")!r})) as launched:
@@ -81,7 +82,7 @@ def test_every_variant_that_the_command_names_becomes_its_file(port, tmp_path):
     entries = {name: {"build": {"path": f"/{name}.gguf"}} for name in ("small", "big")}
     run.update_manifest(variants=entries | {variant.name: {"usd_per_mtok": []}})
     assert target_of(variant, run).variant.launch == ["serve", "--model=/big.gguf", "--draft", "/small.gguf"]
-    assert twin_of(variant, entries) == "big"
+    assert twin_of(variant, run.info.variants) == "big"
 
 
 def test_it_refuses_an_address_that_already_answers(mock, tmp_path):

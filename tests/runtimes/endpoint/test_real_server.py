@@ -2,7 +2,8 @@
 
 import pytest
 
-from evalkit.runtimes.endpoint import Endpoint, Launched
+from evalkit.runtimes.endpoint.client import Endpoint
+from evalkit.runtimes.endpoint.launch import Launched
 from evalkit.runtimes.protocols import Question
 from evalkit.study import Variant
 from tests.steps import unused_port

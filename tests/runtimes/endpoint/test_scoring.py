@@ -7,7 +7,7 @@ import pytest
 
 from evalkit.core.errors import StageError
 from evalkit.runtimes.endpoint import connection
-from evalkit.runtimes.protocols import Answer, ChoiceScorer, Embedder, Generator, Question, TextScorer
+from evalkit.runtimes.protocols import ChoiceScorer, Completion, Embedder, Generator, Question, TextScorer
 from tests.mock_server import logprob, vector
 
 EXTENSIONS = [
@@ -29,15 +29,15 @@ def test_answers_are_greedy_of_natural_length_and_in_order(mock, connect, api):
     mock.behaviour.answers = {f"q{at}?": f"answer {at}" for at in range(9)}
     prompts = [[{"role": "user", "content": f"q{at}?"}] for at in range(9)]
     answers = connect(api=api, extra_body={"seed": 7}).generate(prompts, 20, [])
-    assert answers == [Answer(f"answer {at}", 1, 2, cut_off=False) for at in range(9)]
+    assert answers == [Completion(f"answer {at}", 1, 2, cut_off=False) for at in range(9)]
     wanted = {"model": "mock", "temperature": 0, "repeat_penalty": 1.0, "cache_prompt": False, "seed": 7}
     assert mock.received[-1].items() >= wanted.items()
 
 
 def test_an_answer_ends_at_the_first_stop_string_or_is_marked_as_cut_off(connect):
     endpoint = connect()
-    assert endpoint.generate(["?"], 3, [" is", " answer"]) == [Answer("The", 1, 3, cut_off=False)]
-    assert endpoint.generate(["?"], 3, []) == [Answer("The answer is", 1, 3, cut_off=True)]
+    assert endpoint.generate(["?"], 3, [" is", " answer"]) == [Completion("The", 1, 3, cut_off=False)]
+    assert endpoint.generate(["?"], 3, []) == [Completion("The answer is", 1, 3, cut_off=True)]
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "content"])
@@ -46,7 +46,7 @@ def test_reasoning_is_not_graded(mock, connect, field):
     mock.behaviour.answer = "\n\nThe answer is four."
     endpoint = connect()
     assert endpoint.generate(["?"], 50, ["\n"])[0].output == "The answer is four."
-    assert endpoint.generate(["?"], 3, []) == [Answer("", 1, 3, cut_off=True)]
+    assert endpoint.generate(["?"], 3, []) == [Completion("", 1, 3, cut_off=True)]
     assert "max_tokens" in endpoint.notes[0]
 
 
@@ -57,7 +57,7 @@ def test_reasoning_that_the_template_opened_is_not_graded(mock, connect):
 
 def test_counts_stay_unknown_without_usage(mock, connect):
     mock.behaviour.usage = False
-    assert connect().generate(["?"], 50, []) == [Answer("The answer is four.", None, None, cut_off=False)]
+    assert connect().generate(["?"], 50, []) == [Completion("The answer is four.", None, None, cut_off=False)]
 
 
 def test_a_server_that_refuses_unknown_fields_is_asked_about_them_once(mock, connect):

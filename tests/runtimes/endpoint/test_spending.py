@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from evalkit.core.errors import StageError
-from evalkit.runtimes.endpoint import Spending
+from evalkit.runtimes.endpoint.spending import Spending
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from evalkit.models.shape import Shape
 from evalkit.run import TABLES, Run
 from evalkit.run.findings import StoredFindings
 from evalkit.run.manifest import Hardware
+from evalkit.runtimes.runtime import runtime_of
 from evalkit.stages.cost.capacity.engines import ContextLimit, Service, TimedSettings
 from evalkit.stages.cost.capacity.fitting import fit_server, fit_steps, refused_from
 from evalkit.stages.cost.capacity.load_tests import LOAD_TESTS, LoadTestResult, load_tests
@@ -78,7 +79,7 @@ class MeasuredBuild:
     @property
     def weights_bytes(self) -> int | None:
         if not self.size_bytes and self.shape and self.variant.precision:
-            return self.shape.weights_bytes(self.variant.precision)
+            return runtime_of(self.variant).weights_bytes(self.shape, self.variant.precision)
         return self.size_bytes
 
     @property

@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from evalkit.inputs.sizes import SLOTS, slot_context
-from evalkit.models.memory import estimate_memory
+from evalkit.inputs.sizes import slot_context
 from evalkit.run.manifest import Hardware
+from evalkit.runtimes.runtime import runtime_of
 from evalkit.stages.cost.capacity.builds import MeasuredBuild
 from evalkit.stages.cost.capacity.hardware import find_gpu
 from evalkit.study import Offer
@@ -51,17 +51,20 @@ def fit_memory(
     available = _available_bytes(offer, build, on_gpu, measured_here)
 
     def estimate(context: int, slots: int) -> int:
-        return estimate_memory(
-            shape,
-            runtime=variant.runtime,
-            precision=variant.precision or "f16",
-            context=context,
-            slots=slots,
-            kv_cache=variant.kv_cache,
-            weights_bytes=build.size_bytes,
-        ).total_bytes
+        return (
+            runtime_of(variant)
+            .memory(
+                shape,
+                precision=variant.precision or "f16",
+                context=context,
+                slots=slots,
+                kv_cache=variant.kv_cache,
+                weights_bytes=build.size_bytes,
+            )
+            .total_bytes
+        )
 
-    slots = settings.slots or speed.slots or SLOTS[shape.task]
+    slots = settings.slots or speed.slots or shape.kind.slots
     planned = build.context.tokens if speed.context else slot_context([longest_tokens], build.context.tokens)
     timed_context = settings.memory_context or settings.context or (planned if build.context.generates else 1)
     peak = np.nan

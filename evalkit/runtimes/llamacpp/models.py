@@ -1,46 +1,52 @@
-"""A language model on llama.cpp."""
+"""A language model, and an embedding model or classifier, on llama.cpp."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import llama_cpp as lib
 import numpy as np
 
-from evalkit.core import scheduler
-from evalkit.runtimes.build import Build
+from evalkit.core.errors import StageError
+from evalkit.runtimes.encoder import Encoder
 from evalkit.runtimes.engine import Chunk, EngineSettings
-from evalkit.runtimes.language import LanguageModel
-from evalkit.runtimes.llamacpp.graph import Node, watcher
-from evalkit.runtimes.llamacpp.native import MICRO_BATCH, Context, Model, Row
-from evalkit.runtimes.llamacpp.tokenizer import LlamaTokenizer
-from evalkit.runtimes.packing import BLOCK, PACK_SEQUENCES, Pack
+from evalkit.runtimes.language import BLOCK, PACK_SEQUENCES, LanguageModel, Pack
+from evalkit.runtimes.llamacpp.native import GraphNode, LlamaContext, LlamaModel, LlamaTokenizer, Row, watcher
+from evalkit.runtimes.llamacpp.server import MICRO_BATCH
 from evalkit.runtimes.protocols import Floats, Logits
+from evalkit.runtimes.runtime import Build
+
+_POOLING = {
+    "mean": lib.LLAMA_POOLING_TYPE_MEAN,
+    "cls": lib.LLAMA_POOLING_TYPE_CLS,
+    "lasttoken": lib.LLAMA_POOLING_TYPE_LAST,
+}
 
 
 class LlamaLanguageModel(LanguageModel):
     def __init__(self, build: Build, threads: int) -> None:
-        self.build = build
-        self._model = Model(build, threads)
+        super().__init__(build)
+        self._model = LlamaModel(build, threads)
         self.tokenizer = LlamaTokenizer(self._model.handle)
-        self._context: Context | None = None
+        self._context: LlamaContext | None = None
         self._opened_with: dict[str, Any] = {}
         self._hidden: list[Floats] = []
         self._hidden_watcher = watcher(lambda node: node.name == b"result_norm", self._keep_hidden)
 
-    def _keep_hidden(self, node: Node) -> None:
+    def _keep_hidden(self, node: GraphNode) -> None:
         if node.ne[1]:
             self._hidden.append(node.values()[0, 0])
 
-    def _open(self, tokens: int, **settings: Any) -> Context:
+    def _open(self, tokens: int, **settings: Any) -> LlamaContext:
         """An empty context. Only one is open at a time, so that memory is bounded by the largest."""
         if self._context is None or settings != self._opened_with or tokens > self._context.tokens:
             self._context = None
-            self._context = Context(self._model, tokens=tokens, **settings)
+            self._context = LlamaContext(self._model, tokens=tokens, **settings)
             self._opened_with = settings
         self._context.forget()
         return self._context
 
     @staticmethod
-    def _blocks(context: Context, rows: list[Row]) -> Iterator[Floats]:
+    def _blocks(context: LlamaContext, rows: list[Row]) -> Iterator[Floats]:
         """Evaluate the rows in batches, each with no more than BLOCK outputs."""
         start = outputs = 0
         for end, row in enumerate(rows, 1):
@@ -87,9 +93,7 @@ class LlamaLanguageModel(LanguageModel):
 
 
 class LlamaStepper:
-    policy = scheduler.CONTINUOUS
-
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: LlamaContext) -> None:
         self._context = context
 
     def step(self, chunks: Sequence[Chunk]) -> list[int]:
@@ -105,3 +109,46 @@ class LlamaStepper:
 
     def release(self, slot: int) -> None:
         self._context.forget(slot)
+
+
+class LlamaEncoder(Encoder):
+    def __init__(self, build: Build, threads: int, **context_settings: Any) -> None:
+        super().__init__(build)
+        classifies = build.kind.classifies
+        if not classifies and self.settings.pooling not in _POOLING:
+            raise StageError(
+                f"llama.cpp has no {self.settings.pooling} pooling. Use a transformers precision."
+            )
+        self._model = LlamaModel(build, threads)
+        handle = self._model.handle
+        self.tokenizer = LlamaTokenizer(handle)
+        self._width = lib.llama_model_n_cls_out(handle) if classifies else lib.llama_model_n_embd_out(handle)
+        self._context = LlamaContext(
+            self._model,
+            tokens=self.batch_tokens,
+            sequences=lib.llama_max_parallel_sequences(),
+            batch=self.batch_tokens,
+            n_ubatch=self.batch_tokens,  # attention that looks both ways cannot be split
+            embeddings=True,
+            pooling_type=lib.LLAMA_POOLING_TYPE_RANK if classifies else _POOLING[self.settings.pooling],
+            **context_settings,
+        )
+
+    def forward(self, inputs: Sequence[Sequence[int]]) -> Floats:
+        self._context.forget()
+        self._context.decode(
+            [
+                (token, position, (sequence,), True)
+                for sequence, tokens in enumerate(inputs)
+                for position, token in enumerate(tokens)
+            ]
+        )
+        outputs = (lib.llama_get_embeddings_seq(self._context.handle, index) for index in range(len(inputs)))
+        return np.stack([np.ctypeslib.as_array(output, (self._width,)) for output in outputs])
+
+    def set_threads(self, prefill: int, decode: int) -> None:
+        self._model.threads = (prefill, prefill)
+        self._context.set_threads()
+
+    def facts(self) -> dict[str, Any]:
+        return self._model.facts()

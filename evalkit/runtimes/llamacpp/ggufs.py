@@ -1,6 +1,7 @@
 """Making GGUF files. Each is cached under the hash of what it is made from."""
 
 import errno
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,27 @@ from evalkit.core.errors import StageError
 from evalkit.core.files import cached_file, digest, file_sha256
 from evalkit.core.progress import Report
 from evalkit.inputs.sets import read_corpus
-from evalkit.models import converter
 from evalkit.models.checkpoint import text_config
-from evalkit.models.gguf_file import gguf_sha256, read_header
-from evalkit.models.importance import read_importance
+from evalkit.models.gguf_file import UNQUANTIZED, gguf_sha256, read_header, shards
 from evalkit.models.source import Source
 from evalkit.runtimes import worker
-from evalkit.runtimes.build import Build
+from evalkit.runtimes.llamacpp import converter
+from evalkit.runtimes.llamacpp.importance import read_importance
+from evalkit.runtimes.runtime import Artifact, Build, ConversionCheck, Runtime
 from evalkit.study import Study, Variant
 
-UNQUANTIZED = ("f32", "f16", "bf16")
 _QUANTIZE = "evalkit.runtimes.llamacpp.quantizer:quantize"
 _SHARPNESS = 32
+
+
+def build(runtime: Runtime, variant: Variant, source: Source, study: Study, report: Report) -> Artifact:
+    path = converted(source, study, variant.precision if variant.precision in UNQUANTIZED else "f16")
+    base = Build.of(runtime, source, path, read_header(path).precision, study)
+    if (precision := variant.precision or base.precision) != base.precision:
+        path = _quantized(path, precision, _importance(variant, base, report))
+    header, size_bytes = read_header(path), sum(file.stat().st_size for file in shards(path))
+    bits = 8 * header.weights_bytes / header.parameters
+    return Artifact(path, precision, gguf_sha256(path), size_bytes, bits, header.tensor_types)
 
 
 def _write(task: str, target: Path, **arguments: Any) -> None:
@@ -48,14 +58,14 @@ def converted(source: Source, study: Study, precision: str = "f16") -> Path:
 
     def convert(target: Path) -> None:
         _write(
-            "evalkit.models.converter:convert",
+            "evalkit.runtimes.llamacpp.converter:convert",
             target,
             converter=converter.locate(study.llama_cpp_source),
             checkpoint=source.fetch(),
             precision=precision,
             trust_remote_code=study.trust_remote_code,
         )
-        if source.shape.task == "classify" and text_config(source.fetch()).get("model_type") == "distilbert":
+        if source.shape.kind.classifies and text_config(source.fetch()).get("model_type") == "distilbert":
             _restore_relu(target, precision)
 
     own_converter = converter.local_source(study.llama_cpp_source)
@@ -95,7 +105,7 @@ def _restore_relu(path: Path, precision: str) -> None:
         copy.unlink(missing_ok=True)
 
 
-def importance(variant: Variant, base: Build, report: Report) -> Path | None:
+def _importance(variant: Variant, base: Build, report: Report) -> Path | None:
     if not variant.calibration:
         return Path(variant.imatrix) if variant.imatrix else None
     text, windows = read_corpus(variant.calibration), variant.calibration_windows
@@ -110,7 +120,7 @@ def importance(variant: Variant, base: Build, report: Report) -> Path | None:
     )
 
 
-def quantized(base: Path, precision: str, imatrix: Path | None) -> Path:
+def _quantized(base: Path, precision: str, imatrix: Path | None) -> Path:
     if imatrix and not read_importance(imatrix).keys() & read_header(base).tensors.keys():
         raise StageError(f"{imatrix} names none of this model's tensors, so it was made for another model.")
 
@@ -119,3 +129,32 @@ def quantized(base: Path, precision: str, imatrix: Path | None) -> Path:
 
     key = digest(gguf_sha256(base), imatrix and file_sha256(imatrix), converter.version())
     return cached_file("gguf", f"{key}-{precision}.gguf", quantize)
+
+
+def check_rope(checkpoint: Path, converted: Path) -> list[ConversionCheck]:
+    """Wrong scaling may show only far into the context, beyond any probe."""
+    config, header = text_config(checkpoint), read_header(converted)
+    rope = {
+        "rope_theta": config.get("rope_theta"),
+        **(config.get("rope_parameters") or config.get("rope_scaling") or {}),
+    }
+    if not rope["rope_theta"]:
+        return []
+    problems = []
+    if not math.isclose(base := header.setting("rope.freq_base", 10000.0), rope["rope_theta"], rel_tol=1e-4):
+        problems.append(f"the base is {base:g} in the GGUF and {rope['rope_theta']:g} in the original")
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    kept = header.setting("rope.scaling.factor") or any(name.startswith("rope_") for name in header.tensors)
+    if kind in ("linear", "yarn", "llama3", "longrope", "su") and rope.get("factor") != 1 and not kept:
+        problems.append(f"the original's {kind} scaling is not in the GGUF")
+    if problems:
+        return [ConversionCheck("RoPE", "fault", f"RoPE settings were lost: {'; '.join(problems)}.")]
+    if kind == "dynamic":
+        return [
+            ConversionCheck(
+                "RoPE", "differs", "llama.cpp has no dynamic RoPE scaling, for inputs beyond the context."
+            )
+        ]
+    return [
+        ConversionCheck("RoPE", "same", f"Base {base:g}, with {'no' if kind == 'default' else kind} scaling.")
+    ]

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from evalkit.core import host
 from evalkit.core.errors import InputError
-from evalkit.models.memory import estimate_memory
+from evalkit.models.kinds import EMBEDDER, GENERATOR, ModelKind, model_kind
 from evalkit.models.source import Source, describe, gguf_choices
-from evalkit.study import SetSpec, Study, Task, Variant, build_study
+from evalkit.runtimes.llamacpp import GGUF_BITS
+from evalkit.runtimes.runtime import Runtime, TokenizerFile, room_bytes, runtime_of
+from evalkit.study import SetSpec, Study, Variant, build_study
 from evalkit.study.sets import DEFAULT_SET
-from evalkit.study.variants import GGUF_BITS, TORCH_BITS, precision_in_name
+from evalkit.study.variants import precision_in_name
 
 DEFAULT_VARIANTS = ("q8_0", "q4_k_m")
 DEFAULT_RATE = "0.1/s"
 REFERENCES = ("fp32", "f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m")  # most precise first
-USABLE_MEMORY = 0.9
 _TEXT_METRIC = {"generate": "perplexity", "embed": "cosine_to_reference", "classify": "top1_agreement"}
 
 
@@ -25,38 +25,49 @@ class Lineup:
     sources: dict[str, Source]  # by variant; endpoints have none
     defaults: list[str]  # in words, for the report
 
-    def task(self, variant: Variant) -> Task:
-        return (
-            self.sources[variant.name].shape.task
-            if variant.name in self.sources
-            else variant.task or "generate"
-        )
+    def kind(self, variant: Variant) -> ModelKind:
+        source = self.sources.get(variant.name)
+        return source.shape.kind if source else model_kind(variant.task)
+
+    def tokenizer(self, variant: Variant) -> TokenizerFile:
+        """That of its source. A GGUF is fetched for it, unless it is `at_hand`."""
+        source, trust = self.sources[variant.name], self.study.trust_remote_code
+        return TokenizerFile(runtime_of(variant), source.tokenizer_path(), source.tokenizer_sha256(), trust)
+
+    def downloads(self) -> dict[str, int | None]:
+        """In bytes, what is still to be fetched: 0 where it is cached, and None where the Hub does not say."""
+        sizes = {source.name: source.download_bytes for source in self.sources.values()}
+        for runtime, variants in self.by_runtime().items():
+            sizes |= runtime.downloads([source for _, source in variants], self.study)
+        return sizes
+
+    def built_bytes(self) -> int:
+        """At most: some of it may be in the cache already."""
+        return sum(runtime.built_bytes(variants) for runtime, variants in self.by_runtime().items())
+
+    def by_runtime(self) -> dict[Runtime, list[tuple[Variant, Source]]]:
+        """The variants that are built here."""
+        found: dict[Runtime, list[tuple[Variant, Source]]] = {}
+        for variant in self.study.variants:
+            if source := self.sources.get(variant.name):
+                found.setdefault(runtime_of(variant), []).append((variant, source))
+        return found
 
 
-def room_bytes(device: str | None) -> float:
-    """The memory that one variant may take."""
-    total = host.gpu()["gpu_memory_bytes"] if device == "cuda" else None
-    return USABLE_MEMORY * (total or host.memory_bytes())
-
-
-def scoring_bytes(source: Source, precision: str | None) -> int:
+def scoring_bytes(variant: Variant, source: Source) -> int:
     """The memory to score it. Serving, with its slots, takes more and is checked apart."""
-    header = source.header
-    return estimate_memory(
-        source.shape,
-        runtime="transformers" if precision in TORCH_BITS and not header else "llama.cpp",
-        precision=precision or "",
-        context=1024,
-        slots=1,
-        weights_bytes=header.weights_bytes if header and precision in (None, header.precision) else None,
+    runtime, precision = runtime_of(variant), variant.precision or ""
+    weights_bytes = runtime.size_bytes(variant, source)
+    return runtime.memory(
+        source.shape, precision=precision, context=1024, slots=1, weights_bytes=weights_bytes
     ).total_bytes
 
 
-def fits(source: Source, precision: str | None, device: str | None) -> bool:
-    return scoring_bytes(source, precision) <= room_bytes(device)
+def fits(variant: Variant, source: Source) -> bool:
+    return scoring_bytes(variant, source) <= room_bytes(variant.device)
 
 
-def main_metric(spec: SetSpec, task: Task, labelled: bool) -> str:
+def main_metric(spec: SetSpec, task: str, labelled: bool) -> str:
     if spec.kind == "text":
         return _TEXT_METRIC[task]
     if spec.kind == "generate":
@@ -72,7 +83,7 @@ def main_metric(spec: SetSpec, task: Task, labelled: bool) -> str:
 
 def _ready_made(variant: Variant, model: str, files: list[str]) -> str:
     named = [file for file in files if precision_in_name(file) == variant.precision]
-    if not named or variant.runtime != "llama.cpp":
+    if not named or not runtime_of(variant).reads(".gguf"):
         raise InputError(f"variants: {model} has no file for '{variant.name}'. It has: {', '.join(files)}.")
     if len(named) > 1:
         raise InputError(
@@ -89,17 +100,24 @@ class _Resolver:
         self.choices = cache(gguf_choices)
         self.describe = cache(lambda model: describe(model, study.trust_remote_code))
 
+    def source(self, variant: Variant) -> Source:
+        return (
+            self.describe(variant.model) if variant.takes_model else runtime_of(variant).own_source(variant)
+        )
+
     def placed(self, variant: Variant) -> Variant:
         """The variant with its own model and device. In a repository of ready-made files, its file."""
-        if variant.endpoint:
+        if variant.remote:
             return variant
         entry = {"model": self.study.model, "device": self.study.device, **variant.dump()}
+        if not variant.takes_model:
+            return Variant.model_validate(entry | {"model": self.source(variant).name})
         if files := self.choices(entry["model"]):
             entry["model"] += f"/{_ready_made(variant, entry['model'], files)}"
         header = self.describe(entry["model"]).header
-        if header and variant.runtime == "transformers":
+        if header and not runtime_of(variant).reads(".gguf"):
             raise InputError(
-                f"variants: '{variant.name}' runs on transformers, which needs the original checkpoint and not "
+                f"variants: '{variant.name}' runs on {variant.runtime}, which needs the original checkpoint and not "
                 f"{entry['model']}. Choose a GGUF type, such as f16 or q8_0."
             )
         if header and variant.precision == header.precision and (variant.imatrix or variant.calibration):
@@ -115,7 +133,7 @@ class _Resolver:
         return Variant.model_validate(entry)
 
     def default_reference(self, variants: list[Variant]) -> Variant:
-        local = [variant for variant in variants if not variant.endpoint]
+        local = [variant for variant in variants if variant.takes_model]
         model = self.study.model or (local[0].model if local else None)
         if model is None:
             return variants[0]
@@ -129,7 +147,7 @@ class _Resolver:
             candidates = [{"precision": precision} for precision in REFERENCES]
         for entry in candidates:
             reference = self.placed(Variant.model_validate({"model": model, **entry}))
-            if fits(self.describe(reference.model), reference.precision, reference.device):
+            if fits(reference, self.source(reference)):
                 break
         if entry != candidates[0]:
             self.defaults.append(f"{candidates[0]['precision']} does not fit in this machine's memory.")
@@ -173,24 +191,24 @@ def resolve(study: Study) -> Lineup:
     defaults, sources = resolver.defaults, {}
     if study.model or study.variants:
         variants, content["reference"] = resolver.variants()
-        sources = {
-            variant.name: resolver.describe(variant.model) for variant in variants if not variant.endpoint
-        }
+        sources = {variant.name: resolver.source(variant) for variant in variants if not variant.remote}
         tasks = {source.shape.task for source in sources.values()} | {v.task for v in variants if v.task}
         if len(tasks) > 1:
             raise InputError(
                 f"variants: they do different jobs ({', '.join(sorted(tasks))}). Study each apart."
             )
-        embeds = "embed" in tasks or any(spec.kind in ("similarity", "retrieval") for spec in study.sets)
-        task = "embed" if embeds else next(iter(tasks), "generate")
-        served = {"task": "embed" if embeds else "generate"}
-        content["variants"] = [variant.dump() | (served if variant.endpoint else {}) for variant in variants]
+        embeds = EMBEDDER.name in tasks or any(
+            spec.kind in ("similarity", "retrieval") for spec in study.sets
+        )
+        kind = EMBEDDER if embeds else model_kind(next(iter(tasks), None))
+        served = {"task": (EMBEDDER if embeds else GENERATOR).name}
+        content["variants"] = [variant.dump() | (served if variant.remote else {}) for variant in variants]
         if not study.sets:
             content["sets"] = [
-                _default_set(task, min((s.shape.context for s in sources.values()), default=512))
+                _default_set(kind, min((s.shape.context for s in sources.values()), default=512))
             ]
             defaults.append("sets: English text from Python's documentation, which may be unlike yours")
-        if task != "generate":
+        if not kind.decodes:
             content["workload"] = {**content.get("workload", {}), "output_tokens": 0}
     workload = study.workload
     if not (workload.rate_rps or workload.log or workload.bulk):
@@ -200,9 +218,9 @@ def resolve(study: Study) -> Lineup:
     return Lineup(build_study(content), sources, defaults)
 
 
-def _default_set(task: str, context: int) -> dict[str, Any]:
+def _default_set(kind: ModelKind, context: int) -> dict[str, Any]:
     text: dict[str, Any] = dict(DEFAULT_SET)
-    return text | ({"limit": 16, "window": min(context, 512)} if task == "generate" else {"limit": 400})
+    return text | ({"limit": 16, "window": min(context, 512)} if kind.decodes else {"limit": 400})
 
 
 def _plain_defaults(study: Study, content: dict[str, Any]) -> list[str]:

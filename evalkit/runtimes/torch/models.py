@@ -1,0 +1,287 @@
+"""Loading a checkpoint at a precision and on a device, and running it as a language model or an encoder.
+
+Every result is copied to the CPU before it is returned, which waits for the device, so timers around
+these calls see the whole work.
+"""
+
+import contextlib
+import ctypes
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from evalkit.core.errors import StageError
+from evalkit.models.checkpoint import read_json
+from evalkit.models.kinds import CLASSIFIER, EMBEDDER, GENERATOR
+from evalkit.runtimes.encoder import Encoder
+from evalkit.runtimes.engine import Chunk, EngineSettings
+from evalkit.runtimes.language import BLOCK, Continuation, LanguageModel, Pack, packs
+from evalkit.runtimes.protocols import Floats, Logits
+from evalkit.runtimes.runtime import Build
+from evalkit.runtimes.torch.tokenizer import TorchTokenizer
+
+_CLASSES = {
+    GENERATOR: "AutoModelForCausalLM",
+    EMBEDDER: "AutoModel",
+    CLASSIFIER: "AutoModelForSequenceClassification",
+}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _load(build: Build, threads: int) -> Any:
+    device = {"cpu": "cpu", "cuda": "cuda:0", "metal": "mps"}[build.device]
+    if not {"cpu": True, "cuda": torch.cuda.is_available(), "metal": torch.backends.mps.is_available()}[
+        build.device
+    ]:
+        raise StageError(
+            f"device: {build.device} was asked for, but torch {torch.__version__} finds none. "
+            "Install a build of torch for it, or use device: cpu."
+        )
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    dtype = _DTYPES.get(build.precision) or _fastest_dtype(build.device)
+    with _returning_memory() if build.precision not in _DTYPES else contextlib.nullcontext():
+        model, report = getattr(transformers, _CLASSES[build.kind]).from_pretrained(
+            build.path,
+            dtype=dtype,
+            device_map={"": device},
+            trust_remote_code=build.trust_remote_code,
+            output_loading_info=True,
+            **_quantization(build.precision, dtype),
+        )
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        raise StageError(
+            f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}; they would be random."
+        )
+    if build.device != "cpu":
+        torch.accelerator.synchronize()  # or the end of loading would be timed as part of the first request
+    return model.eval()
+
+
+def _fastest_dtype(device: str) -> Any:
+    """For what lies between quantized layers. Cards before Ampere, such as the T4, only emulate bf16."""
+    if device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.float32 if device == "cpu" else torch.bfloat16
+
+
+@contextlib.contextmanager
+def _returning_memory() -> Iterator[None]:
+    """Quantizing frees a full-precision copy of each layer, which glibc's heap would keep for good."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+    trim_threshold, mmap_threshold = -1, -3
+    mallopt(mmap_threshold, 2**18)
+    try:
+        yield
+    finally:  # the values that it would have grown to by itself
+        mallopt(mmap_threshold, 2**25)
+        mallopt(trim_threshold, 2**26)
+
+
+def _quantization(precision: str, dtype: Any) -> dict[str, Any]:
+    if precision == "int8":
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        return {"quantization_config": transformers.TorchAoConfig(Int8WeightOnlyConfig())}
+    if precision == "nf4":
+        settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+        return {"quantization_config": transformers.BitsAndBytesConfig(**settings)}
+    return {}
+
+
+def _facts(model: Any) -> dict[str, Any]:
+    devices = {parameter.device.type for parameter in model.parameters()}
+    placement = "CPU" if devices == {"cpu"} else "CPU and GPU" if "cpu" in devices else "GPU"
+    return {"placement": placement, "build_features": [torch.backends.cpu.get_cpu_capability()]}
+
+
+def weigh(build: Build) -> tuple[int, dict[str, float]]:
+    """A worker's task: the bytes that the weights take once loaded, and the share of them in each type."""
+    size_bytes, counts = 0, Counter[str]()
+    for parameter in _load(build, torch.get_num_threads()).parameters():
+        kind, count, parts = str(parameter.dtype).removeprefix("torch."), parameter.numel(), [parameter]
+        if state := getattr(parameter, "quant_state", None):
+            kind, count, parts = "nf4", state.shape.numel(), [parameter.data, state.absmax]
+        elif hasattr(parameter, "__tensor_flatten__"):
+            kind, parts = "int8", [getattr(parameter, name) for name in parameter.__tensor_flatten__()[0]]
+        size_bytes += sum(part.numel() * part.element_size() for part in parts)
+        counts[kind] += count
+    if build.precision not in counts:
+        raise StageError(f"No layer of this model can be quantized to {build.precision}.")
+    return size_bytes, {kind: count / counts.total() for kind, count in counts.most_common()}
+
+
+def _left_padded(inputs: Any, device: Any) -> tuple[Any, Any]:
+    """Token ids and their attention mask."""
+    longest = max(map(len, inputs))
+    ids = [[tokens[0]] * (longest - len(tokens)) + list(tokens) for tokens in inputs]
+    mask = [[0] * (longest - len(tokens)) + [1] * len(tokens) for tokens in inputs]
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
+
+
+def _array(tensor: Any) -> Floats:
+    return np.asarray(tensor.float().cpu().numpy())
+
+
+class TorchLanguageModel(LanguageModel):
+    def __init__(self, build: Build, threads: int) -> None:
+        super().__init__(build)
+        self._model = _load(build, threads)
+        self.tokenizer = TorchTokenizer(Path(build.path), build.trust_remote_code)
+
+    def _ids(self, values: Sequence[int]) -> Any:
+        return torch.tensor([list(values)], device=self._model.device)
+
+    def logits(self, tokens: Sequence[int], first: int, hidden: bool = False) -> Iterator[Logits]:
+        states: list[Any] = []
+        head = self._model.get_output_embeddings()
+        cache, done = None, 0
+        with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0])):
+            for start in range(first, len(tokens), BLOCK):
+                end = min(start + BLOCK, len(tokens))
+                output = self._model(
+                    self._ids(tokens[done:end]),
+                    past_key_values=cache,
+                    use_cache=True,
+                    logits_to_keep=end - start,
+                )
+                cache, done = output.past_key_values, end
+                state = _array(states.pop()[start - end :]) if states else None
+                yield Logits(_array(output.logits[0, start - end :]), state if hidden else None)
+
+    def pack_logits(self, pack: Pack) -> Iterator[tuple[int, Floats]]:
+        window = getattr(self._model.config.get_text_config(), "sliding_window", None) or np.inf
+        if self._takes_trees and max(pack.positions) < window and len(pack.targets) <= BLOCK:
+            return self._as_tree(pack)
+        return super().pack_logits(pack)
+
+    def _as_tree(self, pack: Pack) -> Iterator[tuple[int, Floats]]:
+        sees = torch.zeros((len(pack.tokens),) * 2, dtype=torch.bool)
+        for path in map(torch.tensor, pack.paths):
+            sees[path[:, None], path] = True
+        dtype, nodes = self._model.dtype, sorted(pack.targets)
+        mask = torch.where(sees.tril(), 0.0, torch.finfo(dtype).min).to(self._model.device, dtype)
+        output = self._model(
+            self._ids(pack.tokens),
+            attention_mask=mask[None, None],
+            position_ids=self._ids(pack.positions),
+            logits_to_keep=self._ids(nodes)[0],
+            use_cache=False,
+        )
+        return zip(nodes, _array(output.logits[0]), strict=True)
+
+    @cached_property
+    def _takes_trees(self) -> bool:
+        """Recurrent layers and ALiBi ignore a mask or positions, so try a small tree before trusting one."""
+        words = self.tokenizer.encode(
+            "The old harbour was quiet, and nobody came to meet the last boat that night."
+        )
+        (pack,) = packs([Continuation(words, 3), Continuation(words[:3] + words[:2:-1], 3)])
+        try:
+            tree = dict(self._as_tree(pack))
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return False
+        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
+        one_by_one = super().pack_logits(pack)
+        return all(np.std(tree[node] - row) <= tolerance * np.std(row) for node, row in one_by_one)
+
+    def stepper(self, settings: EngineSettings) -> "TorchStepper":
+        return TorchStepper(self._model)
+
+    def set_threads(self, prefill: int, decode: int) -> None:
+        torch.set_num_threads(decode)
+
+    def facts(self) -> dict[str, Any]:
+        return _facts(self._model)
+
+
+class TorchStepper:
+    """A padded batch that starts together. Finished rows leave it, so they cost nothing more."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._rows: list[int] = []  # the slot of each row
+        self._cache: Any = None
+        self._mask: Any = None
+
+    def step(self, chunks: Sequence[Chunk]) -> list[int]:
+        slots = [chunk.slot for chunk in chunks]
+        ids, mask = _left_padded([chunk.tokens for chunk in chunks], self._model.device)
+        if chunks[0].depth == 0:
+            self._cache, self._mask = None, mask
+        else:
+            if slots != self._rows:
+                kept = torch.tensor([self._rows.index(slot) for slot in slots], device=ids.device)
+                self._cache.reorder_cache(kept)
+                self._mask = self._mask[kept]
+            self._mask = torch.cat([self._mask, mask], dim=1)
+        output = self._model(
+            ids,
+            attention_mask=self._mask,
+            position_ids=(self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self._rows, self._cache = slots, output.past_key_values
+        return list(output.logits[:, -1].argmax(dim=-1).tolist())
+
+    def release(self, slot: int) -> None:
+        """The row is dropped at the next step, and the cache with the next batch."""
+
+
+def _dense_layer(folder: Path) -> Any:
+    config = read_json(folder / "config.json")
+    linear = torch.nn.Linear(config["in_features"], config["out_features"], config["bias"])
+    safe = folder / "model.safetensors"
+    weights = (
+        load_file(safe) if safe.exists() else torch.load(folder / "pytorch_model.bin", weights_only=True)
+    )
+    linear.load_state_dict({name.removeprefix("linear."): value for name, value in weights.items()})
+    return torch.nn.Sequential(linear, getattr(torch.nn, config["activation_function"].rpartition(".")[2])())
+
+
+class TorchEncoder(Encoder):
+    def __init__(self, build: Build, threads: int) -> None:
+        super().__init__(build)
+        self._model = _load(build, threads)
+        self.tokenizer = TorchTokenizer(Path(build.path), build.trust_remote_code)
+        layers = [_dense_layer(Path(build.path) / folder) for folder in self.settings.dense]
+        self._dense = torch.nn.Sequential(*layers).to(self._model.device)
+        if getattr(self._model.config, "pad_token_id", None) is None:  # a decoder's head finds its row by it
+            self._model.config.pad_token_id = self.tokenizer.eos
+
+    def forward(self, inputs: Sequence[Sequence[int]]) -> Floats:
+        device, longest = self._model.device, max(map(len, inputs))
+        padding = [self._model.config.pad_token_id] * longest
+        ids = torch.tensor([[*tokens, *padding][:longest] for tokens in inputs], device=device)
+        lengths = torch.tensor([len(tokens) for tokens in inputs], device=device)
+        mask = torch.arange(longest, device=device) < lengths[:, None]
+        output = self._model(input_ids=ids, attention_mask=mask.long())
+        if self.build.kind.classifies:
+            return _array(output.logits)
+        states = output.last_hidden_state.float()
+        match self.settings.pooling:
+            case "cls":
+                pooled = states[:, 0]
+            case "lasttoken":
+                pooled = states[torch.arange(len(inputs)), lengths - 1]
+            case "max":
+                pooled = states.masked_fill(~mask[..., None], -torch.inf).amax(dim=1)
+            case _:
+                pooled = (states * mask[..., None]).sum(dim=1) / lengths[:, None]
+        return np.asarray(self._dense(pooled).cpu().numpy())
+
+    def set_threads(self, prefill: int, decode: int) -> None:
+        torch.set_num_threads(prefill)
+
+    def facts(self) -> dict[str, Any]:
+        return _facts(self._model)
