@@ -20,10 +20,11 @@ from evalkit.core.stats import (
     positive_mean,
     quantile_interval,
 )
-from evalkit.stages.quality.decisions import macro_f1
-from evalkit.stages.quality.embeddings import closeness, spearman
-from evalkit.stages.quality.measures import Mean, Pooled
-from evalkit.stages.quality.windows import Perplexity
+from evalkit.tasks.classify import macro_f1
+from evalkit.tasks.embeddings import closeness
+from evalkit.tasks.metric import Mean, Pooled
+from evalkit.tasks.similarity import spearman
+from evalkit.tasks.text import Perplexity
 
 SIZES = (20, 200, 2000)
 TOKENS = 255  # scored in a window

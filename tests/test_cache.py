@@ -9,7 +9,7 @@ from evalkit.cli import app
 from evalkit.core import host
 from evalkit.core.errors import InputError
 from evalkit.core.files import cache_dir, cached_file, digest
-from evalkit.stages.quality.store import Store
+from evalkit.stages.quality.scoring import Store
 from evalkit.workflows import cache
 
 DAY_S = 86400

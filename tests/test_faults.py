@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from evalkit.run import Run
-from evalkit.stages.quality.store import Store
+from evalkit.stages.quality.scoring import Store
 from tests.commands import Started, command, until, write_study
 from tests.steps import DOCS, take
 

@@ -33,7 +33,7 @@ def test_a_variant_that_fails_once_is_whole_again_when_its_cell_is_run_again(tmp
 
 
 def test_comparing_scores_first_and_a_reference_that_overflows_does_not_pass(tmp_path, monkeypatch):
-    monkeypatch.setattr("evalkit.stages.quality.summary._is_finite", lambda _: False)
+    monkeypatch.setattr("evalkit.tasks.text.ScoredWindows.is_finite", lambda _: False)
     with MockServer() as mock:
         study = build_study({"variants": [{"name": "api", "endpoint": mock.url}], "sets": [DOCS]})
         stage = evalkit.open_stage("quality", study, tmp_path)

@@ -1,66 +1,22 @@
-"""Which column of a set's table is the question, which the answer, and so on."""
+"""A set's table: which column is the question and which the answer, which rows count, and their prompts."""
 
 import ast
 import json
 import re
+import unicodedata
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from string import Formatter
+from typing import Any, NamedTuple
 
 from evalkit.core.errors import InputError, suggest
-from evalkit.inputs.cells import as_text
+from evalkit.inputs.cells import as_text, fold
 from evalkit.inputs.table import Table
+from evalkit.study import SetSpec
 
-# For each kind, our name for a column and the others that it goes by, the likeliest first.
-NAMES: dict[str, dict[str, tuple[str, ...]]] = {
-    "text": {
-        "text": (
-            "content", "document", "article", "passage", "paragraph", "body", "sentence", "context", "prompt",
-        ),
-    },
-    "choice": {
-        "question": (
-            "question.stem", "question_stem", "query", "prompt", "stem", "ctx", "goal", "input", "text",
-            "sentence", "message",
-        ),
-        "choices": ("question.choices", "options", "endings", "alternatives", "candidates"),
-        "answer": (
-            "answer_key", "label", "gold", "correct", "correct_answer", "answer_index", "answer_idx",
-            "target", "solution",
-        ),
-        "context": ("passage",),
-    },
-    "generate": {
-        "prompt": (
-            "messages", "conversations", "instruction", "question", "input", "inputs", "query", "problem",
-            "source", "article", "document", "dialogue", "text",
-        ),
-        "reference": (
-            "references", "ideal", "answer", "answers", "target", "targets", "expected", "expected_output",
-            "expected_answer", "reference_answer", "ground_truth", "gold", "output", "completion", "response",
-            "summary", "highlights", "solution", "label",
-        ),
-        "context": ("passage", "input"),
-    },
-    "classify": {
-        "text": (
-            "sentence", "content", "message", "review", "utterance", "comment", "tweet", "body", "document",
-            "input", "query", "question", "prompt",
-        ),
-        "label": (
-            "category", "class", "intent", "sentiment", "target", "labels", "gold", "gold_label", "topic",
-            "answer",
-        ),
-    },
-    "similarity": {
-        "text1": ("sentence1", "sentence_a", "text_a", "question1", "sent1", "s1"),
-        "text2": ("sentence2", "sentence_b", "text_b", "question2", "sent2", "s2"),
-        "score": ("similarity", "similarity_score", "relatedness_score", "label", "is_duplicate", "gold"),
-    },
-}  # fmt: skip
-LABEL = {"choice": "answer", "generate": "reference", "classify": "label", "similarity": "score"}
 # What numpy prints unlike Python: no comma between texts or mappings, and array(..., dtype=...) around a list.
 _NUMPY_PRINTS = re.compile(
     r"""(?s)(?<!\\)('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?|array\(|(?<=\])(?:,\s*dtype=[^)]{1,20})?\)"""
@@ -68,11 +24,27 @@ _NUMPY_PRINTS = re.compile(
 _ID_NAMES = ("id", "idx", "uid", "qid", "question_id", "item_id")
 
 
+class Layout(NamedTuple):
+    """The columns of a kind of set."""
+
+    names: dict[
+        str, tuple[str, ...]
+    ]  # our name for each, and the others that it goes by, the likeliest first
+    label: str = ""  # the one that a set without labels lacks
+
+    def expected_names(self, mapping: dict[str, str]) -> list[str]:
+        given = [name for theirs in mapping.values() for name in theirs.split(",") if len(name.strip()) > 1]
+        usual = [name for ours, others in self.names.items() for name in (ours, *others)]
+        return [*usual, *(name for name in given if not name.strip().isdigit())]
+
+
 @dataclass
 class Columns:
     """A set's table, seen through our names."""
 
     table: Table
+    layout: Layout
+    spec: SetSpec
     found: dict[str, str]  # our name -> the table's
     spread: list[str]  # a choice set's columns, where each choice has its own
 
@@ -93,6 +65,112 @@ class Columns:
     def unused(self) -> list[str]:
         used = {*self.spread, *self.found.values(), *(name.split(".")[0] for name in self.found.values())}
         return [name for name in self.table.frame.columns if name not in used]
+
+    @property
+    def in_template(self) -> set[str]:
+        names = [name for _, name in _template_parts(self.spec.template or "") if name]
+        return {self.found.get(name) or self.table.column(name) or name for name in names}
+
+    def labels(self, ours: str) -> list[str]:
+        """The Hub's test splits withhold labels as -1, and pandas writes 1.0 for 1 in a column with gaps."""
+        for row, cell in enumerate(self.cells(ours)):
+            if isinstance(cell, dict) or (isinstance(cell, list) and len(cell) > 1):
+                raise InputError(f"{self.where(row, ours)}: holds several values. Give one {ours} for a row.")
+        labels = [
+            clean(cell[0] if isinstance(cell, list) and cell else cell).strip() for cell in self.cells(ours)
+        ]
+        if ours == "label" and all(re.fullmatch(r"(-?\d+\.0)?", label) for label in labels):
+            labels = [label.removesuffix(".0") for label in labels]
+        if ours == "label":
+            labels = [unicodedata.normalize("NFC", label) for label in labels]  # é is one character or two
+        return [""] * len(labels) if set(labels) == {"-1"} else labels
+
+    def render(self, template: str, extra: Mapping[str, list[str]]) -> list[str]:
+        """The template filled in for every row; empty for a row that has nothing to fill it with."""
+        table, parts = self.table, _template_parts(template)
+        values = {}
+        for name in (name for _, name in parts if name is not None):
+            if name in extra:
+                values[name] = extra[name]
+            elif column := self.found.get(name) or table.column(name):
+                values[name] = [clean(cell) for cell in table.frame[column]]
+            else:
+                known = dict.fromkeys([*self.found, *extra, *table.frame.columns])
+                raise InputError(
+                    f"{table.path}: the template uses {{{name}}}, but there is no such column. "
+                    f"{suggest(name, known)} Write a literal brace twice, as {{{{ or }}}}."
+                )
+        if not values:
+            raise InputError(
+                f"{table.path}: the template uses no column, so all prompts would be alike. Add {{NAME}}."
+            )
+        return [
+            "".join(literal + (values[name][row] if name is not None else "") for literal, name in parts)
+            if any(cells[row] for cells in values.values())
+            else ""
+            for row in range(len(table.frame))
+        ]
+
+    def kept(self, complete: list[bool], labelled: list[bool]) -> list[int]:
+        """The rows that can be scored. A set has labels throughout or not at all; what is left out is noted."""
+        table, label = self.table, self.layout.label
+        rows = [row for row, whole in enumerate(complete) if whole]
+        if not rows:
+            needed = ", ".join(
+                name for ours, name in self.found.items() if ours not in (label, "id", "group")
+            )
+            raise InputError(f"{table.path}: every row has an empty cell among {needed}. Check 'columns'.")
+        if len(rows) < len(complete):
+            empty = [row for row, whole in enumerate(complete) if not whole]
+            table.notes.append(table.dropped(empty, "with a needed cell empty"))
+        bare = [row for row in rows if not labelled[row]]
+        if len(bare) == len(rows):
+            table.notes.append(self._unlabelled_note())
+            return rows
+        if bare:
+            table.notes.append(table.dropped(bare, f"with no {label}"))
+        if self.found.get(label) in self.in_template:
+            table.notes.append(f"The template shows the model the {label}, so scores may be too high.")
+        return [row for row in rows if labelled[row]]
+
+    def _unlabelled_note(self) -> str:
+        """A set with no labels is allowed, but must not come from a label column that was overlooked."""
+        ours, in_template = self.layout.label, self.in_template
+        unused = [name for name in self.unused if name not in in_template]
+        names = [ours, *self.layout.names[ours]]
+        for name in unused:
+            if ours not in self.found and (
+                get_close_matches(name, names, 1, 0.8) or ours in re.split(r"[\W_]", name)
+            ):
+                raise InputError(
+                    f"{self.table.path}: has no column '{ours}'. If '{name}' is it, add "
+                    f"columns: {{{ours}: {name}}}; if not, rename it."
+                )
+        hint = (
+            f" If one of the unused columns ({', '.join(unused[:20])}) is the {ours}, map it with 'columns'."
+        )
+        return "The set has no labels, so variants are only compared with the reference." + (
+            hint if unused else ""
+        )
+
+    def identities(self) -> tuple[list[str], list[str]]:
+        """Each row's id and group. Rows on one passage are a group."""
+        ids = self.texts("id")
+        if "" in ids or len(set(ids)) < len(ids):
+            if "id" in self.found:
+                problem = "empty" if "" in ids else f"repeated ('{Counter(ids).most_common(1)[0][0]}')"
+                self.table.notes.append(f"Items go by row number, since some of their ids are {problem}.")
+            ids = [str(row) for row in range(1, len(ids) + 1)]
+        first_of: dict[str, str] = {}
+        shared = self.texts("group" if "group" in self.found else "context")
+        groups = [
+            first_of.setdefault(value, id_) if value else id_ for id_, value in zip(ids, shared, strict=True)
+        ]
+        if "group" in self.found:
+            self.table.notes.append(
+                f"Items form {len(set(groups)):,} groups, by the column '{self.found['group']}'."
+            )
+        return ids, groups
 
 
 def clean(cell: Any) -> str:
@@ -122,12 +200,6 @@ def decoded(cell: Any) -> Any:
     return cell
 
 
-def expected_names(kind: str, mapping: dict[str, str]) -> list[str]:
-    given = [name for theirs in mapping.values() for name in theirs.split(",") if len(name.strip()) > 1]
-    usual = [name for ours, others in NAMES[kind].items() for name in (ours, *others)]
-    return [*usual, *(name for name in given if not name.strip().isdigit())]
-
-
 def _spread_choices(table: Table) -> list[str]:
     """A, B, C ... or choice1, choice2 ... or option_a, option_b ..., as far as they run."""
     for stem in ("", "choice", "option", "answer", "ending", "sol", "alternative"):
@@ -142,16 +214,16 @@ def _spread_choices(table: Table) -> list[str]:
     return []
 
 
-def _by_position(table: Table, kind: str) -> Columns:
-    names, wanted = list(table.frame.columns), [ours for ours in NAMES[kind] if ours != "context"]
-    if kind == "choice" and len(names) > 3:
+def _by_position(table: Table, layout: Layout, spec: SetSpec) -> Columns:
+    names, wanted = list(table.frame.columns), [ours for ours in layout.names if ours != "context"]
+    if "choices" in wanted and len(names) > 3:
         table.notes.append("The file has no header. Its columns were taken as question, choices, answer.")
-        return Columns(table, {"question": names[0], "answer": names[-1]}, names[1:-1])
-    columns = Columns(table, dict(zip(wanted, names, strict=False)), [])
-    fits = len(names) == len(wanted) or (kind in LABEL and len(names) == len(wanted) - 1)
-    if fits and len(names) == 2 and kind in ("classify", "generate"):
+        return Columns(table, layout, spec, {"question": names[0], "answer": names[-1]}, names[1:-1])
+    columns = Columns(table, layout, spec, dict(zip(wanted, names, strict=False)), [])
+    fits = len(names) == len(wanted) or (layout.label and len(names) == len(wanted) - 1)
+    if fits and len(names) == len(wanted) == 2:
         first, second = (columns.texts(ours) for ours in wanted)
-        label_first = kind == "classify" and len(set(second)) > len(set(first))
+        label_first = layout.label == "label" and len(set(second)) > len(set(first))
         fits = not label_first and not all(map(str.isdigit, first))
     if not fits:
         example = ", ".join(f"{ours}: {place}" for place, ours in enumerate(wanted, 1))
@@ -163,15 +235,16 @@ def _by_position(table: Table, kind: str) -> Columns:
     return columns
 
 
-def find_columns(table: Table, kind: str, mapping: dict[str, str], templated: bool = False) -> Columns:
+def find_columns(table: Table, layout: Layout, spec: SetSpec) -> Columns:
     """With a template, the prompt may be made of other columns, so none is required for it."""
+    kind, mapping, has_choices = spec.kind, spec.columns, "choices" in layout.names
     if not table.named and not mapping:
-        return _by_position(table, kind)
-    usual = {ours: (ours, *others) for ours, others in NAMES[kind].items()} | {
+        return _by_position(table, layout, spec)
+    usual = {ours: (ours, *others) for ours, others in layout.names.items()} | {
         "id": _ID_NAMES,
         "group": ("group",),
     }
-    columns = Columns(table, {}, [])
+    columns = Columns(table, layout, spec, {}, [])
     for ours, theirs in mapping.items():
         if ours not in usual:
             raise InputError(
@@ -181,17 +254,17 @@ def find_columns(table: Table, kind: str, mapping: dict[str, str], templated: bo
             columns.spread = [table.mapped(ours, name) for name in theirs.split(",")]
         else:
             columns.found[ours] = table.mapped(ours, theirs)
-    if kind == "choice" and "question" not in mapping and (stem := table.column("question.stem")):
+    if has_choices and "question" not in mapping and (stem := table.column("question.stem")):
         columns.found["question"] = stem
     for ours, names in usual.items():
         taken = {*columns.found.values(), *columns.spread}
         free = (column for name in names if (column := table.column(name)) and column not in taken)
         if ours not in columns.found and ours not in mapping and (column := next(free, None)):
             columns.found[ours] = column
-    if kind == "choice" and "choices" not in columns.found and not columns.spread and table.named:
+    if has_choices and "choices" not in columns.found and not columns.spread and table.named:
         columns.spread = _spread_choices(table)
-    optional = {"context", LABEL.get(kind), *(("prompt", "question", "text") if templated else ())}
-    for ours in NAMES[kind]:
+    optional = {"context", layout.label, *(("prompt", "question", "text") if spec.template else ())}
+    for ours in layout.names:
         if ours not in optional and ours not in columns.found and not (ours == "choices" and columns.spread):
             raise InputError(
                 f"{table.path}: a {kind} set needs a column '{ours}', but has "
@@ -201,40 +274,15 @@ def find_columns(table: Table, kind: str, mapping: dict[str, str], templated: bo
     return columns
 
 
-def check_unlabelled(columns: Columns, kind: str, in_template: set[str]) -> str:
-    """A set with no labels is allowed, but must not come from a label column that was overlooked."""
-    ours = LABEL[kind]
-    unused = [name for name in columns.unused if name not in in_template]
-    names = [ours, *NAMES[kind][ours]]
-    for name in unused:
-        if ours not in columns.found and (
-            get_close_matches(name, names, 1, 0.8) or ours in re.split(r"[\W_]", name)
-        ):
-            raise InputError(
-                f"{columns.table.path}: has no column '{ours}'. If '{name}' is it, add "
-                f"columns: {{{ours}: {name}}}; if not, rename it."
-            )
-    hint = f" If one of the unused columns ({', '.join(unused[:20])}) is the {ours}, map it with 'columns'."
-    return "The set has no labels, so variants are only compared with the reference." + (
-        hint if unused else ""
-    )
-
-
-def identities(columns: Columns) -> tuple[list[str], list[str]]:
-    """Each row's id and group. Rows on one passage are a group."""
-    ids = columns.texts("id")
-    if "" in ids or len(set(ids)) < len(ids):
-        if "id" in columns.found:
-            problem = "empty" if "" in ids else f"repeated ('{Counter(ids).most_common(1)[0][0]}')"
-            columns.table.notes.append(f"Items go by row number, since some of their ids are {problem}.")
-        ids = [str(row) for row in range(1, len(ids) + 1)]
-    first_of: dict[str, str] = {}
-    shared = columns.texts("group" if "group" in columns.found else "context")
-    groups = [
-        first_of.setdefault(value, id_) if value else id_ for id_, value in zip(ids, shared, strict=True)
+def _template_parts(template: str) -> list[tuple[str, str | None]]:
+    """Literal text, each with the placeholder after it. Unlike str.format, a name is only ever a column."""
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError:
+        raise InputError(
+            "template: a brace is not matched. Write a literal brace twice, as {{ or }}."
+        ) from None
+    return [
+        (literal, None if name is None else fold(name + (f":{form}" if form else "")))
+        for literal, name, form, _ in parts
     ]
-    if "group" in columns.found:
-        columns.table.notes.append(
-            f"Items form {len(set(groups)):,} groups, by the column '{columns.found['group']}'."
-        )
-    return ids, groups

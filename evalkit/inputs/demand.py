@@ -184,9 +184,9 @@ class Demand:
 
     @property
     def awaits_answers(self) -> bool:
-        kinds = {spec.name: spec.kind for spec in self.study.sets}
+        writes = any(spec.task.writes for spec in self.study.sets if spec.name == self.study.workload.prompts)
         wanted = self.generates and self.wants("output_tokens") == "prompts"
-        return wanted and not self.own_answers and kinds.get(str(self.study.workload.prompts)) == "generate"
+        return wanted and not self.own_answers and writes
 
     def _overruled(self) -> list[str]:
         workload = self.study.workload
@@ -210,8 +210,8 @@ class Demand:
 
 def embeds_documents(study: Study) -> bool:
     """A bulk job on a retrieval set builds its index. Requests as they come are its queries."""
-    kinds = {spec.name: spec.kind for spec in study.sets}
-    return bool(study.workload.bulk) and kinds.get(str(study.workload.prompts)) == "retrieval"
+    prompts = (spec for spec in study.sets if spec.name == study.workload.prompts)
+    return bool(study.workload.bulk) and any(spec.task.has_corpus for spec in prompts)
 
 
 def _from_log(study: Study) -> str:

@@ -11,7 +11,7 @@ from pydantic_core import core_schema
 
 from evalkit.study import Study
 from evalkit.study.fields import any_spelling
-from evalkit.study.sets import METRICS
+from evalkit.study.sets import all_metrics
 from evalkit.study.variants import precision_names
 
 _DESCRIPTIONS = {
@@ -71,9 +71,7 @@ def study_schema() -> JsonSchemaValue:
     precision = any_spelling(precision_names())
     parts["Variant"]["properties"]["precision"]["anyOf"][0] = precision
     parts["Variant"]["properties"]["launch"]["anyOf"].append(text)
-    parts["Gate"]["properties"]["metric"]["examples"] = sorted(
-        {name for each in METRICS.values() for name in each}
-    )
+    parts["Gate"]["properties"]["metric"]["examples"] = sorted(all_metrics())
     parts["SetSpec"]["required"].remove("name")
     for part in ("Variant", "Offer"):
         del parts[part]["required"]

@@ -1,51 +1,66 @@
-"""Reference sets, and the gates on their metrics."""
+"""Reference sets, the tasks that read them, and the gates on their metrics."""
 
+from math import inf
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
-from evalkit.core.errors import suggest
+from evalkit.core.errors import InputError, suggest
 from evalkit.core.units import parse_fraction
 from evalkit.study.fields import Count, Folded, Fraction, Location, Name, Settings, beside_study
 
-Kind = Literal["text", "choice", "generate", "classify", "similarity", "retrieval"]
+if TYPE_CHECKING:
+    from evalkit.tasks.metric import Metric
+    from evalkit.tasks.task import Task
 
-# What each kind of set can report.
-METRICS: dict[str, tuple[str, ...]] = {
-    "text": (
-        "perplexity", "bits_per_byte", "kl_divergence", "kl_divergence_p99", "top1_agreement",
-        "cosine_to_reference",
-    ),
-    "choice": ("accuracy", "accuracy_norm", "flip_rate", "flips_to_wrong", "flips_to_right", "top1_agreement"),
-    "generate": ("exact_match", "f1", "final_number", "rouge_l", "chrf", "bleu", "valid_json"),
-    "classify": ("accuracy", "macro_f1", "flip_rate", "flips_to_wrong", "flips_to_right", "top1_agreement"),
-    "similarity": ("spearman", "cosine_to_reference"),
-    "retrieval": (
-        "ndcg_at_10", "recall_at_10", "recall_at_100", "ndcg_at_10_reference_index", "cosine_to_reference",
-    ),
-}  # fmt: skip
-LOWER_IS_BETTER = {
-    "perplexity", "bits_per_byte", "kl_divergence", "kl_divergence_p99", "flip_rate", "flips_to_wrong",
-}  # fmt: skip
+# Each kind of set, and its task. They are imported on first use, since they build on the study.
+TASKS = {
+    "text": "evalkit.tasks.text:TASK",
+    "choice": "evalkit.tasks.choice:TASK",
+    "generate": "evalkit.tasks.generate:TASK",
+    "classify": "evalkit.tasks.classify:TASK",
+    "similarity": "evalkit.tasks.similarity:TASK",
+    "retrieval": "evalkit.tasks.retrieval:TASK",
+}
 DEFAULT_SET = {"name": "text", "kind": "text", "path": "builtin:python-docs"}  # of a study with no `sets`
 EVALUATE_PREFIX = "evaluate:"  # evaluate:MODULE, or evaluate:MODULE:KEY where it returns several figures
-_FRACTIONS = {metric for metrics in METRICS.values() for metric in metrics} - {
-    "perplexity", "bits_per_byte", "kl_divergence", "kl_divergence_p99",
-}  # fmt: skip
 
-_ONLY_FOR = {
-    "window": ("text",),
-    "metrics": ("generate",),
-    "max_tokens": ("generate",),
-    "stop": ("generate",),
-    "template": ("choice", "generate", "classify"),
-    "few_shot": ("choice", "generate", "classify"),
-    "chat": ("choice", "generate", "classify"),
-    "system": ("choice", "generate", "classify"),
-    "answer_base": ("choice",),
-    "labels": ("classify",),
-}
+
+def task_of(kind: str) -> "Task":
+    return resolve_name(TASKS[kind])
+
+
+def all_metrics() -> dict[str, "Metric"]:
+    """Tasks may share a name, if they mean the same by it."""
+    found: dict[str, Metric] = {}
+    for metric in (metric for kind in TASKS for metric in task_of(kind).metrics):
+        if found.setdefault(metric.name, metric) != metric:
+            raise TypeError(f"Two tasks define the metric '{metric.name}' differently. Rename one.")
+    return found
+
+
+def metric_of(name: str) -> "Metric":
+    """There is no default for an unknown name, since a guess at its direction could turn a gate around."""
+    if metric := all_metrics().get(name) or next(
+        filter(None, (task_of(kind).metric(name) for kind in TASKS)), None
+    ):
+        return metric
+    raise InputError(f"There is no metric '{name}'. If a later evalkit wrote it, upgrade this one.")
+
+
+def _known_kind(kind: object) -> str:
+    if not isinstance(kind, str) or kind not in TASKS:
+        *others, last = map(repr, TASKS)
+        raise PydanticKnownError("literal_error", {"expected": f"{', '.join(others)} or {last}"})
+    return kind
+
+
+SetKind = Annotated[
+    str, PlainValidator(_known_kind), WithJsonSchema({"enum": list(TASKS), "type": "string"}), Folded
+]
 
 
 def _metric_name(written: object, info: ValidationInfo) -> str:
@@ -59,7 +74,7 @@ def _metric_name(written: object, info: ValidationInfo) -> str:
 
 class SetSpec(Settings):
     name: Name
-    kind: Annotated[Kind, Folded]
+    kind: SetKind
     path: Location
     limit: Count | None = Field(None, gt=0)
     order: Annotated[Literal["shuffle", "file"], Folded] = "shuffle"
@@ -86,20 +101,31 @@ class SetSpec(Settings):
     @classmethod
     def _known_metrics(cls, metrics: list[str], info: ValidationInfo) -> list[str]:
         names = list(dict.fromkeys(_metric_name(metric, info) for metric in metrics))
+        if "kind" not in info.data:  # which is an error of its own
+            return names
+        task = task_of(info.data["kind"])
         for name in names:
-            if name not in METRICS["generate"] and not name.startswith(EVALUATE_PREFIX):
+            if "metrics" in task.keys and not task.metric(name):
                 raise ValueError(
-                    f"unknown metric '{name}'. {suggest(name, METRICS['generate'])} "
+                    f"unknown metric '{name}'. {suggest(name, [metric.name for metric in task.metrics])} "
                     f"Another evaluate module is named like {EVALUATE_PREFIX}meteor."
                 )
         return names
 
     @model_validator(mode="after")
     def _keys_fit_kind(self) -> "SetSpec":
-        for key in self.model_fields_set & _ONLY_FOR.keys():
-            if self.kind not in _ONLY_FOR[key]:
-                raise ValueError(f"'{key}' applies to {' and '.join(_ONLY_FOR[key])} sets, not {self.kind}.")
+        for key in sorted(self.model_fields_set - set(self.task.keys)):
+            if kinds := [kind for kind in TASKS if key in task_of(kind).keys]:
+                raise ValueError(f"'{key}' applies to {' and '.join(kinds)} sets, not {self.kind}.")
         return self
+
+    @property
+    def task(self) -> "Task":
+        return task_of(self.kind)
+
+    @property
+    def listed_metrics(self) -> list[str]:
+        return self.metrics if "metrics" in self.task.keys else []
 
 
 class Gate(Settings):
@@ -123,10 +149,13 @@ class Gate(Settings):
             raise ValueError("give exactly one of 'within', 'at_least' and 'at_most'.")
         bound = 0 if self.relative else self.margin or self.at_least or self.at_most or 0
         decided = bound > 1 or (bound == 1 and self.at_least is None)  # it would always pass, or never
-        if self.metric in _FRACTIONS and decided:
+        low, high = metric.bounds if (metric := all_metrics().get(self.metric)) else (-inf, inf)
+        if high == 1 and decided:
             raise ValueError(f"{self.metric} runs from 0 to 1. For {bound:g} in 100, write {bound / 100:g}.")
-        if self.metric == "perplexity" and self.at_most is not None and self.at_most < 1:
-            raise ValueError("perplexity is never below 1. For a rise over the reference, write within: 2%.")
+        if self.at_most is not None and self.at_most < low:
+            raise ValueError(
+                f"{self.metric} is never below {low:g}. For a rise over the reference, write within: 2%."
+            )
         return self
 
     @property

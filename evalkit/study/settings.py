@@ -9,7 +9,7 @@ from evalkit.core.errors import suggest
 from evalkit.study.fields import Folded, Fraction, IncreaseRange, Location, Name, Settings
 from evalkit.study.nodes import NodeKind
 from evalkit.study.offers import Availability, Machine, Offer
-from evalkit.study.sets import DEFAULT_SET, METRICS, Gate, SetSpec
+from evalkit.study.sets import DEFAULT_SET, Gate, SetSpec
 from evalkit.study.variants import Device, ModelLocation, Variant
 from evalkit.study.workload import Slo, Speed, Workload
 
@@ -101,7 +101,7 @@ class Study(Settings):
             if gate.set not in sets:
                 raise ValueError(f"gates.{index}: there is no set '{gate.set}'. {suggest(gate.set, sets)}")
             spec = sets[gate.set]
-            known = [*METRICS[spec.kind], *(spec.metrics if spec.kind == "generate" else ())]
+            known = [*(metric.name for metric in spec.task.metrics), *spec.listed_metrics]
             if gate.metric not in known:
                 raise ValueError(
                     f"gates.{index}: a {spec.kind} set has no metric '{gate.metric}'. "
@@ -118,6 +118,6 @@ class Study(Settings):
         return next(variant for variant in self.variants if variant.name == name)
 
     def metrics_of(self, spec: SetSpec) -> list[str]:
-        """The metrics of a `generate` set: those it lists, and those that a gate asks for."""
+        """The metrics that a set lists, and those that a gate asks for."""
         gated = [gate.metric for gate in self.gates if gate.set == spec.name]
-        return list(dict.fromkeys([*spec.metrics, *gated]))
+        return list(dict.fromkeys([*spec.listed_metrics, *gated]))

@@ -18,7 +18,7 @@ from evalkit.core.files import atomic, cache_dir, locked
 from evalkit.models.source import describe
 from evalkit.run import Run
 from evalkit.study import Study
-from evalkit.study.sets import EVALUATE_PREFIX
+from evalkit.study.sets import metric_of
 from evalkit.workflows.as_run import as_run
 
 CURE = "If you trust it, add --trust, or trust=True in Python."
@@ -118,9 +118,7 @@ def named_code(study: Study) -> Iterator[str]:
             key = f"your {variant.api_key_env} and " if variant.api_key_env else ""
             yield f"the server {variant.endpoint}, which would be sent {key}the sets"
     for spec in study.sets:
-        yield from (
-            f"the module {name}" for name in study.metrics_of(spec) if name.startswith(EVALUATE_PREFIX)
-        )
+        yield from (f"the module {name}" for name in study.metrics_of(spec) if metric_of(name).outside)
     if study.trust_remote_code:
         yield "a model's own code (trust_remote_code)"
     if study.llama_cpp_source:

@@ -15,7 +15,7 @@ from evalkit.workflows.cluster import check_address
 from evalkit.workflows.cluster import pool as pools
 from evalkit.workflows.cluster.agent import Agent, Unfit
 from evalkit.workflows.cluster.kinds import Kind, kind_studies, survey
-from evalkit.workflows.cluster.pool import Job, Lost, Pool
+from evalkit.workflows.cluster.pool import Lost, NodeJob, Pool
 from evalkit.workflows.cluster.transfers import pack, unpacked
 from evalkit.workflows.run_setup import amend, check_folder, settle
 from evalkit.workflows.study_request import make_request
@@ -108,13 +108,13 @@ def test_a_job_moves_on_from_a_lost_or_unfit_node_until_none_is_left(monkeypatch
         if trouble := {"lost": Lost, "unfit": Unfit}.get(node.id):
             raise trouble("Other weights.")
 
-    FixedPool(*map(FakeNode, ["lost", "unfit", "sound"])).run([Job("it", bool, work)])
+    FixedPool(*map(FakeNode, ["lost", "unfit", "sound"])).run([NodeJob("it", bool, work)])
     assert tried == ["lost", "unfit", "sound"]
-    FixedPool(FakeNode("unfit")).run([Job("it", bool, work, give_up=reasons.append)])
+    FixedPool(FakeNode("unfit")).run([NodeJob("it", bool, work, give_up=reasons.append)])
     assert reasons == ["Other weights."]
     monkeypatch.setattr(pools, "PATIENCE_S", 0)
     with pytest.raises(StageError, match="No node is left for timing"):
-        FixedPool(FakeNode("lost")).run([Job("timing", bool, work)])
+        FixedPool(FakeNode("lost")).run([NodeJob("timing", bool, work)])
 
 
 def test_a_node_gets_files_in_pieces_and_reads_only_its_own_copies(tiny_model, tmp_path, monkeypatch):
@@ -127,7 +127,7 @@ def test_a_node_gets_files_in_pieces_and_reads_only_its_own_copies(tiny_model, t
     monkeypatch.setenv("EVALKIT_CACHE", str(tmp_path / "node"))
     monkeypatch.setenv("EVALKIT_PROGRESS_FILE", "")  # the agent sets it
     monkeypatch.setattr(pools, "_PIECE_BYTES", 50_000)
-    agent, node = Agent(), object.__new__(pools.Node)
+    agent, node = Agent(), object.__new__(pools.RayNode)
     node._supplied = False
     node.call = lambda method, *given: None if method == "begin" else getattr(agent, method)(*given)
 

@@ -4,13 +4,15 @@ import numpy as np
 import pandas as pd
 
 from evalkit.core.stats import proportion_interval
-from evalkit.inputs.items import ChoiceItem, ClassifyItem, PairItem, ReferenceSet
+from evalkit.inputs.sets import ReferenceSet
 from evalkit.run import Run
-from evalkit.stages.quality.scored import Scored
 from evalkit.stages.quality.stage import apply_gates
-from evalkit.stages.quality.summary import summarize
 from evalkit.stages.speed.tables import repeated, row
 from evalkit.study import build_study
+from evalkit.tasks.choice import ChoiceItem
+from evalkit.tasks.classify import ClassifyItem
+from evalkit.tasks.similarity import PairItem
+from tests.quality.made_up import Raw, summarize
 
 # Loss in nats a token, about as on SmolLM2-135M; and how far each moves an answer's scores.
 LOSS = {"f16": 0.0, "q8_0": 0.004, "q6_k": 0.008, "q4_k_m": 0.05, "q4_0": 0.21, "q2_k": 0.5}
@@ -40,7 +42,7 @@ def _windows(spec, loss, noise, _):
         "kl": [np.full(255, abs(each)) for each in harm],
         "same_top": round(255 * (1 - loss**0.5 / 2)),
     }
-    return [], Scored(pd.DataFrame(columns), tokenizer="same")
+    return [], Raw(pd.DataFrame(columns), tokenizer="same")
 
 
 def _margins(spec, loss, noise, sampled):
@@ -64,7 +66,7 @@ def _choices(spec, *how):
         for n in range(spec.limit)
     ]
     logprobs = [np.array([margin - 9, -9]) for margin in _margins(spec, *how)]
-    return items, Scored(pd.DataFrame({"item": [item.id for item in items], "logprobs": logprobs}))
+    return items, Raw(pd.DataFrame({"item": [item.id for item in items], "logprobs": logprobs}))
 
 
 def _classes(spec, *how):
@@ -73,7 +75,7 @@ def _classes(spec, *how):
         for n in range(spec.limit)
     ]
     picks = ["ab"[(n + (margin < 0)) % 2] for n, margin in enumerate(_margins(spec, *how))]
-    return items, Scored(pd.DataFrame({"item": [item.id for item in items], "prediction": picks}))
+    return items, Raw(pd.DataFrame({"item": [item.id for item in items], "prediction": picks}))
 
 
 def _pairs(spec, loss, noise, _):
@@ -81,7 +83,7 @@ def _pairs(spec, loss, noise, _):
     items = [PairItem(str(n), str(n), "a", "b", score) for n, score in enumerate(truth)]
     angles = 2 - truth + error / 2 + loss * noise().normal(size=spec.limit)
     vectors = {"text1": np.tile([1.0, 0], (spec.limit, 1)), "text2": np.c_[np.cos(angles), np.sin(angles)]}
-    return items, Scored(pd.DataFrame({"item": [item.id for item in items]}), vectors)
+    return items, Raw(pd.DataFrame({"item": [item.id for item in items]}), vectors)
 
 
 def _precision(variant):

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 from evalkit.cli import app
 from evalkit.core.errors import InputError
 from evalkit.run import Run
-from evalkit.stages.quality.summary import NOT_FINITE
 from evalkit.study import build_study, stored_study
+from evalkit.tasks.metric import NOT_FINITE
 from evalkit.workflows.compare import (
-    Change,
+    RunChange,
     check_against,
     compare_runs,
     forget_comparison,
@@ -196,7 +196,7 @@ def test_memory_and_errors_are_watched(tmp_path, worse, metric):
 
 
 def test_one_figure_among_many_must_be_surer_than_one_alone():
-    change = Change("quality", "same", "")
+    change = RunChange("quality", "same", "")
     suspect, wobble, still = (Difference(change, loss, 1, np.inf, 0) for loss in (2.5, 0.1, 0))
     assert judge([suspect, *[still] * 20])[0].verdict == "regression"
     assert judge([suspect, *[wobble] * 20])[0].verdict == "changed"

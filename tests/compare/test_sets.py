@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 from evalkit.core.stats.interval import student_t
+from evalkit.study.sets import metric_of
 from evalkit.workflows.compare import compare_runs
-from evalkit.workflows.compare.paired import paired_shift, shared_items
+from evalkit.workflows.compare.quality import shared_items
 from tests.compare.folders import steady, write_run
 from tests.steps import figure
 
@@ -107,7 +108,7 @@ def test_a_figure_that_the_new_run_lacks_is_said_not_to_be_compared(make):
 def test_a_change_has_the_interval_that_the_quality_stage_gives_it(make, metric):
     run = make("run", GROUPED | {"kind": "classify"}, variants=["f16", "q2_k"])
     reference, variant = (own for _, own in run.records("items").groupby("variant"))
-    shift = paired_shift(metric, *shared_items(reference, variant, same_file=True))
+    shift = metric_of(metric).paired(metric, shared_items(reference, variant, same_file=True))
     high = figure(run.table("quality"), "delta_high", variant="q2_k", metric=metric)
     assert shift.new < shift.old
     assert shift.new - shift.old + shift.error * student_t(shift.freedom) == pytest.approx(high)

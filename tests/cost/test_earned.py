@@ -10,8 +10,8 @@ import pytest
 from evalkit.run import Run
 from evalkit.stages import cost
 from evalkit.stages.quality.gates import verdicts_of
-from evalkit.stages.quality.measures import NOT_FINITE
 from evalkit.study import build_study
+from evalkit.tasks.metric import NOT_FINITE
 from tests.cost.runs import ALL, SERVED, SMALL, decided, study_of, write_endpoint, write_log, write_run
 
 GATES = ["quality", "memory", "latency", "availability"]

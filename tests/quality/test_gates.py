@@ -4,9 +4,10 @@ import pytest
 
 from evalkit.core.stats import bounded_mean
 from evalkit.run import Run
-from evalkit.stages.quality.gates import judge, size_warning
-from evalkit.stages.quality.measures import Mean
+from evalkit.stages.quality.gates import judge
+from evalkit.stages.quality.sample_size import size_warning
 from evalkit.study import Gate
+from evalkit.tasks.metric import Mean
 
 VARIANTS = pd.DataFrame({"variant": ["ref", "q"], "machine": "box", "status": "ok", "error": np.nan})
 FIGURES = ["value", "low", "high", "delta", "delta_low", "delta_high"]
@@ -114,11 +115,11 @@ def test_check_warns_where_even_a_perfect_variant_could_not_pass():
     assert accuracy_verdict(183, 0, 0).verdict == "pass"
     assert "no number of items" in size_warning(Gate(set="s", metric="valid_json", at_least=1), 10**6)
     assert size_warning(Gate(set="s", metric="cosine_to_reference", within=0.02), 20) is None
-    assert "no number" in size_warning(Gate(set="s", metric="kl_divergence", within="2%"), 99, windows=True)
+    assert "no number" in size_warning(Gate(set="s", metric="kl_divergence", within="2%"), 99, "windows")
     agreement = Gate(set="s", metric="top1_agreement", at_least=0.9)
     assert size_warning(agreement, 8)
-    assert size_warning(agreement, 8, windows=True) is None
-    assert "2 windows" in size_warning(Gate(set="s", metric="perplexity", within="2%"), 1, windows=True)
+    assert size_warning(agreement, 8, "windows") is None
+    assert "2 windows" in size_warning(Gate(set="s", metric="perplexity", within="2%"), 1, "windows")
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,8 @@ from scipy.special import log_softmax
 
 from evalkit.runtimes.protocols import Logits
 from evalkit.runtimes.runtime import Build, runtime_named
-from evalkit.stages.quality import tasks
-from evalkit.stages.quality.states import ReferenceStates
-from evalkit.stages.quality.store import Store
+from evalkit.stages.quality.scoring import Store
+from evalkit.tasks.divergence import ReferenceStates, ScoreWindows
 
 
 def damaged(content, step):
@@ -52,10 +51,10 @@ class Bigrams:
 
 @pytest.fixture
 def score(tmp_path, monkeypatch):
+    monkeypatch.setenv("EVALKIT_CACHE", str(tmp_path))
+
     def score(model, tokens, is_reference):
-        monkeypatch.setattr(tasks, "load", lambda *_: model)
-        options = {"states": tmp_path / "states", "is_reference": is_reference}
-        [row], _ = tasks.score(model.build, [tasks.Batch("windows", options, [(list(tokens), "window")])])
+        [row] = ScoreWindows("reference", is_reference).run(model, [(list(tokens), "window")])
         return SimpleNamespace(**row)
 
     return score
@@ -79,13 +78,13 @@ def test_the_logits_of_a_long_window_are_never_in_memory_at_once(score, tmp_path
     score(model, range(1000), True)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak_bytes < (tmp_path / "states" / "window.npy").stat().st_size / 2
+    assert peak_bytes < (tmp_path / "states" / "reference" / "window.npy").stat().st_size / 2
 
 
 @pytest.mark.parametrize("name", ["window.npy", "output_layer.json"])
 def test_damaged_states_count_as_missing_wherever_the_damage_is(score, tmp_path, name):
     score(Bigrams(tmp_path / "model", 0), range(20), True)
-    file = tmp_path / "states" / name
+    file = tmp_path / "states" / "reference" / name
     assert ReferenceStates(file.parent).has("window")
     for content in damaged(file.read_bytes(), 3):
         file.write_bytes(content)
@@ -95,4 +94,4 @@ def test_damaged_states_count_as_missing_wherever_the_damage_is(score, tmp_path,
 def test_states_count_as_missing_once_other_weights_are_saved_over_the_references(score, tmp_path):
     score(Bigrams(tmp_path / "model", 0), range(20), True)
     Bigrams(tmp_path / "model", 1)
-    assert not ReferenceStates(tmp_path / "states").has("window")
+    assert not ReferenceStates(tmp_path / "states" / "reference").has("window")

@@ -8,10 +8,11 @@ import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
-from evalkit.core.errors import InputError, StageError
-from evalkit.stages.quality import matching
-from evalkit.stages.quality.evaluate_modules import evaluate
-from evalkit.stages.quality.metrics import check_metrics, grade
+from evalkit.core.errors import InputError
+from evalkit.tasks import matching
+from evalkit.tasks.evaluate_modules import evaluate
+from evalkit.tasks.generate import TASK
+from tests.quality.made_up import grade
 
 OUTPUTS = ["The cat sat on the mat, purring.", "Rain is due on Friday at 5 o'clock", "no idea"]
 REFERENCES = ["A cat sat on the mat and purred.", "Rain is due on Monday at 5 o'clock.", "It is in Lima."]
@@ -35,7 +36,7 @@ class Length(evaluate.Metric):
 
 
 def value(metric, outputs, references):
-    return grade(metric, outputs, references, np.arange(len(outputs))).measure.value.value
+    return grade(metric, outputs, references).value.value
 
 
 @pytest.mark.parametrize("metric", ["exact_match", "f1", "rouge_l", "chrf", "bleu"])
@@ -127,8 +128,8 @@ def test_json_is_valid_only_by_the_standard():
 
 def test_grading_loads_no_torch_and_prints_nothing():
     program = (
-        "import sys; from evalkit.stages.quality.metrics import grade;"
-        "grade('f1', ['a'], [['a']], [0]); sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
+        "import sys; from tests.quality.made_up import grade;"
+        "grade('f1', ['a'], [['a']]); sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
@@ -143,19 +144,17 @@ def module(tmp_path, monkeypatch):
 
 
 def test_any_evaluate_module_can_be_named(module):
-    check_metrics(["f1", f"{module}:ratio"])
+    TASK.check_metrics(["f1", f"{module}:ratio"], trust_remote_code=False)
     outputs, references = ["ab", "abcd", "abc"] * 4, [["abcdef"]] * 12
-    measure = grade(f"{module}:ratio", outputs, references, np.arange(12)).measure
+    measure = grade(f"{module}:ratio", outputs, references)
     assert measure.value.low < measure.value.value == 0.5 < measure.value.high
     assert measure.minus(measure).low < 0
     assert value(f"{module}:sizes", outputs, references) == 3
 
 
 def test_a_module_that_fails_on_one_variant_still_scores_the_next(module):
-    with pytest.raises(StageError, match="no length"):
-        value(f"{module}:ratio", ["boom"], [["a"]])
-    with pytest.raises(StageError, match="one reference"):
-        value(f"{module}:ratio", ["a"], [["a", "b"]])
+    assert "no length" in grade(f"{module}:ratio", ["boom"], [["a"]]).reason
+    assert "one reference" in grade(f"{module}:ratio", ["a"], [["a", "b"]]).reason
     assert value(f"{module}:ratio", ["a"], [["ab"]]) == 0.5
 
 
@@ -165,4 +164,4 @@ def test_a_module_that_fails_on_one_variant_still_scores_the_next(module):
 )
 def test_a_bad_module_is_refused_beforehand(module, suffix, message):
     with pytest.raises(InputError, match=message):
-        check_metrics([module + suffix])
+        TASK.check_metrics([module + suffix], trust_remote_code=True)

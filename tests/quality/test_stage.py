@@ -9,9 +9,8 @@ from scipy.special import log_softmax
 
 import evalkit
 from evalkit.runtimes.runtime import Build, runtime_named
-from evalkit.stages.quality.divergence import measure
-from evalkit.stages.quality.states import ReferenceStates
 from evalkit.study import build_study
+from evalkit.tasks.divergence import ReferenceStates, measure
 from tests import tiny
 from tests.mock_server import MockServer
 from tests.steps import DOCS, figure, notes, take

@@ -5,20 +5,18 @@ from scipy.stats import spearmanr
 from sklearn.metrics import f1_score, ndcg_score
 
 from evalkit.core.errors import StageError
-from evalkit.inputs.items import (
-    ChoiceItem,
-    ClassifyItem,
-    GenerateItem,
-    PairItem,
-    QueryItem,
-    ReferenceSet,
-    TextItem,
-)
+from evalkit.inputs.sets import ReferenceSet
 from evalkit.run import Run
-from evalkit.stages.quality import embeddings
-from evalkit.stages.quality.scored import Scored
-from evalkit.stages.quality.summary import ITEM_COLUMNS, summarize
+from evalkit.stages.quality.summary import ITEM_COLUMNS
 from evalkit.study import SetSpec
+from evalkit.tasks import retrieval
+from evalkit.tasks.choice import ChoiceItem
+from evalkit.tasks.classify import ClassifyItem
+from evalkit.tasks.generate import GenerateItem
+from evalkit.tasks.retrieval import QueryItem
+from evalkit.tasks.similarity import PairItem
+from evalkit.tasks.text import TextItem
+from tests.quality.made_up import Raw, summarize
 
 
 def make_set(kind, items, **more):
@@ -29,7 +27,7 @@ def make_set(kind, items, **more):
 
 def scored(count, vectors=None, tokenizer="t", model="m", **columns):
     items = pd.DataFrame({"item": [str(index) for index in range(count)], **columns})
-    return Scored(items, vectors or {}, tokenizer, model)
+    return Raw(items, vectors or {}, tokenizer, model)
 
 
 def figures(summary, variant="q"):
@@ -157,7 +155,7 @@ def test_an_overflow_is_unknown_and_not_the_first_choice():
 
 
 def test_results_out_of_order_are_refused():
-    shuffled = Scored(picking([0, 1]).items[::-1])
+    shuffled = Raw(picking([0, 1]).items[::-1])
     with pytest.raises(StageError, match="in order"):
         summarize(choices([0, 1]), [], {"ref": picking([0, 1]), "q": shuffled}, "ref")
 
@@ -229,8 +227,8 @@ def test_spearman_is_that_of_scipy_with_ties():
 
 
 def test_retrieval_in_blocks_matches_scikit_learn(monkeypatch):
-    monkeypatch.setattr(embeddings, "QUERY_BLOCK", 7)
-    monkeypatch.setattr(embeddings, "CORPUS_BLOCK", 64)
+    monkeypatch.setattr(retrieval, "QUERY_BLOCK", 7)
+    monkeypatch.setattr(retrieval, "CORPUS_BLOCK", 64)
     rng = np.random.default_rng(4)
     queries, corpus = rng.normal(size=(20, 8)), rng.normal(size=(300, 8)) * rng.uniform(0.1, 9, (300, 1))
     grades = rng.choice([0, 1, 2], (20, 300), p=[0.9, 0.07, 0.03])

@@ -7,14 +7,18 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalkit.inputs.items import ChoiceItem, ClassifyItem, GenerateItem, PairItem, QueryItem, ReferenceSet
+from evalkit.inputs.sets import ReferenceSet
 from evalkit.run import Run
 from evalkit.stages.quality.gates import verdicts_of
-from evalkit.stages.quality.measures import NOT_FINITE
-from evalkit.stages.quality.scored import Scored
 from evalkit.stages.quality.stage import apply_gates
-from evalkit.stages.quality.summary import summarize
 from evalkit.study import SetSpec, build_study, stored_study
+from evalkit.tasks.choice import ChoiceItem
+from evalkit.tasks.classify import ClassifyItem
+from evalkit.tasks.generate import GenerateItem
+from evalkit.tasks.metric import NOT_FINITE
+from evalkit.tasks.retrieval import QueryItem
+from evalkit.tasks.similarity import PairItem
+from tests.quality.made_up import Raw, summarize
 
 NUMBERS = [str(number) for number in range(200)]
 METRICS = ["exact_match", "f1", "valid_json"]
@@ -26,7 +30,7 @@ def made(kind, items, limit=None, total=None, name="s", **more):
 
 
 def results(count, vectors=None, **columns):
-    return Scored(pd.DataFrame({"item": NUMBERS[:count], **columns}), vectors or {})
+    return Raw(pd.DataFrame({"item": NUMBERS[:count], **columns}), vectors or {})
 
 
 def questions(expected):

@@ -18,7 +18,7 @@ from evalkit.core.files import file_sha256
 from evalkit.models.gguf_file import read_header
 from evalkit.runtimes import worker
 from evalkit.runtimes.runtime import Build
-from evalkit.stages.quality.tasks import Batch
+from evalkit.tasks.methods import SCORE, Batch, WriteAnswers
 from evalkit.workflows import serve as serving
 from evalkit.workflows.serve import choice
 from evalkit.workflows.serve.replica import QUEUE_PER_SLOT
@@ -102,9 +102,9 @@ def server(tiny_model, tmp_path_factory):
 
 def scored_answers(run, variant, prompts, max_tokens):
     build = Build.restore(run.info.variants[variant].build)
-    batches = [Batch("answers", {"max_tokens": max_tokens, "stop": []}, [prompt]) for prompt in prompts]
-    *rows, _ = worker.stream("evalkit.stages.quality.tasks:score", threads=1, target=build, batches=batches)
-    return [row for (row,) in rows]
+    batches = [Batch(WriteAnswers(max_tokens, []), [prompt]) for prompt in prompts]
+    computed = worker.stream(SCORE, threads=1, target=build, batches=batches)
+    return [row for batch in computed for row in batch.rows]
 
 
 def test_chat_gives_the_answer_that_the_quality_stage_would_score(server):

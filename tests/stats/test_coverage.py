@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.interval_coverage import CASES, SIZES, TOKENS, queue_case, simulate, truth_of
 from evalkit.core.stats import proportion_interval, repeat_interval
-from evalkit.stages.quality.windows import Perplexity
+from evalkit.tasks.text import Perplexity
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -9,14 +9,13 @@ from evalkit.models.kinds import EMBEDDER, GENERATOR, ModelKind, model_kind
 from evalkit.models.source import Source, describe, gguf_choices
 from evalkit.runtimes.llamacpp import GGUF_BITS
 from evalkit.runtimes.runtime import Runtime, TokenizerFile, room_bytes, runtime_of
-from evalkit.study import SetSpec, Study, Variant, build_study
+from evalkit.study import Study, Variant, build_study
 from evalkit.study.sets import DEFAULT_SET
 from evalkit.study.variants import precision_in_name
 
 DEFAULT_VARIANTS = ("q8_0", "q4_k_m")
 DEFAULT_RATE = "0.1/s"
 REFERENCES = ("fp32", "f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m")  # most precise first
-_TEXT_METRIC = {"generate": "perplexity", "embed": "cosine_to_reference", "classify": "top1_agreement"}
 
 
 @dataclass(frozen=True)
@@ -65,20 +64,6 @@ def scoring_bytes(variant: Variant, source: Source) -> int:
 
 def fits(variant: Variant, source: Source) -> bool:
     return scoring_bytes(variant, source) <= room_bytes(variant.device)
-
-
-def main_metric(spec: SetSpec, task: str, labelled: bool) -> str:
-    if spec.kind == "text":
-        return _TEXT_METRIC[task]
-    if spec.kind == "generate":
-        return spec.metrics[0]
-    if spec.kind in ("choice", "classify"):
-        return "accuracy" if labelled else "top1_agreement"
-    return (
-        {"similarity": "spearman", "retrieval": "ndcg_at_10"}[spec.kind]
-        if labelled
-        else "cosine_to_reference"
-    )
 
 
 def _ready_made(variant: Variant, model: str, files: list[str]) -> str:
@@ -197,9 +182,7 @@ def resolve(study: Study) -> Lineup:
             raise InputError(
                 f"variants: they do different jobs ({', '.join(sorted(tasks))}). Study each apart."
             )
-        embeds = EMBEDDER.name in tasks or any(
-            spec.kind in ("similarity", "retrieval") for spec in study.sets
-        )
+        embeds = EMBEDDER.name in tasks or any(spec.task.needs == (EMBEDDER,) for spec in study.sets)
         kind = EMBEDDER if embeds else model_kind(next(iter(tasks), None))
         served = {"task": (EMBEDDER if embeds else GENERATOR).name}
         content["variants"] = [variant.dump() | (served if variant.remote else {}) for variant in variants]

@@ -2,26 +2,25 @@
 
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
-from math import ceil, isfinite, isnan, log, nan
+from functools import cache
+from math import isfinite, isnan, nan
 from typing import Literal, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from evalkit.core.stats import Interval
-from evalkit.core.stats.interval import TAIL
 from evalkit.core.units import show_number
 from evalkit.run import TABLES, Run
-from evalkit.stages.quality import advice, summary
-from evalkit.stages.quality.advice import Supply
-from evalkit.stages.quality.embeddings import LEAST_UNSEEN_DISTANCE, SPEARMAN_SWING
-from evalkit.stages.quality.measures import NO_REFERENCE, NOT_FINITE
-from evalkit.stages.quality.older import completed_quality
-from evalkit.stages.quality.yardstick import Weakness, weakness
+from evalkit.stages.quality import sample_size, summary
+from evalkit.stages.quality.sample_size import Supply
+from evalkit.stages.quality.weak_reference import Weakness, trivial_figures, weakness
 from evalkit.study import Study
-from evalkit.study.sets import EVALUATE_PREFIX, LOWER_IS_BETTER, Gate
+from evalkit.study.sets import Gate, metric_of
+from evalkit.tasks.metric import NO_REFERENCE, NOT_FINITE, ReferenceRecords
 
 COLUMNS = [*TABLES["gates"].split(), "rule", "reason", "cause", "gate", "cure", "relax"]
-_ZERO_FOR_THE_REFERENCE = ("kl_divergence", "kl_divergence_p99", "flip_rate", "flips_to_wrong")
+_PLACE = ["variant", "machine", "set"]
 _OVERFLOW = "that are not finite"  # in the error of a variant that was given up for it
 _WIDER = "Use a precision with a wider range, such as bf16 or fp32."
 
@@ -42,6 +41,35 @@ def verdicts_of(study: Study, run: Run) -> pd.DataFrame:
     return judge(completed_quality(study, run), study.gates, run.table("variants"), study.reference or "")
 
 
+def completed_quality(study: Study, run: Run) -> pd.DataFrame:
+    """quality.csv. Rows written without `total`, `trivial` and `flaw` get them from the item records, if those tell."""
+    quality = run.table("quality").reindex(columns=["machine", *summary.COLUMNS])
+    quality = quality.astype({"total": float, "trivial": float, "flaw": object, "note": object})
+    specs = {spec.name: spec for spec in study.sets}
+    compared = {gate.set for gate in study.gates if gate.within is not None}
+    overflown = quality.loc[(quality["variant"] == study.reference) & (quality["note"] == NOT_FINITE), "set"]
+    records = cache(lambda: run.records("items"))
+
+    def items_of(place: tuple[str, ...]) -> pd.DataFrame:
+        return records()[(records().reindex(columns=_PLACE) == list(place)).all(axis=1)]
+
+    for place, rows in quality[quality["total"].isna() & quality["set"].isin(specs)].groupby(_PLACE):
+        variant, _, name = place
+        if (scored := rows["n"].min()) != specs[name].limit:
+            quality.loc[rows.index, "total"] = scored
+        if variant == study.reference:
+            if name in compared and "expected" in (items := items_of(place)) and len(items):
+                quality.update(trivial_figures(specs[name].task, ReferenceRecords(items, rows, None)))
+        elif name in set(overflown) and _has_finite_losses(items_of(place)):
+            # Only its divergence from the reference was not finite, which is no fault of its own.
+            quality.loc[rows.index, "note"] = rows["note"].replace(NOT_FINITE, NO_REFERENCE)
+    return quality
+
+
+def _has_finite_losses(items: pd.DataFrame) -> bool:
+    return "nll" in items and len(items) > 0 and bool(np.isfinite(items["nll"]).all())
+
+
 def judge(quality: pd.DataFrame, gates: list[Gate], variants: pd.DataFrame, reference: str) -> pd.DataFrame:
     """gates.csv. A figure counts only for the variant and the machine that it was measured on."""
     quality, rows = quality.reindex(columns=["machine", *summary.COLUMNS]), []
@@ -59,35 +87,6 @@ def judge(quality: pd.DataFrame, gates: list[Gate], variants: pd.DataFrame, refe
             asked = {"metric": gate.metric, "rule": gate.rule, "gate": position}
             rows.append(place | asked | verdict._asdict())
     return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def size_warning(gate: Gate, n_items: int, *, windows: bool = False) -> str | None:
-    """Where even a variant that matches the reference on every item could not pass.
-
-    With `windows`, the items are the windows of a text that a language model reads.
-    """
-    name = f"The gate on {gate.set} ({gate.metric} {gate.rule})"
-    room = _room(gate, windows)
-    if room is not None and room <= 0:
-        return f"{name} leaves no room for chance, so no number of items can pass it. Loosen the gate."
-    least = 2 if room is None or room >= 1 else ceil(log(TAIL) / log(1 - room))
-    if n_items >= least:
-        return None
-    return (
-        f"{name} takes at least {least:,} {'windows' if windows else 'items'}, even for a variant with no "
-        f"loss at all, and the set has {n_items:,}. Raise 'limit', add data or loosen the gate."
-    )
-
-
-def _room(gate: Gate, windows: bool) -> float | None:
-    """The share of unseen bad items that the gate can bear; None where the metric's range is not known."""
-    if gate.relative and gate.metric in _ZERO_FOR_THE_REFERENCE:
-        return 0
-    if windows or gate.metric.startswith(EVALUATE_PREFIX):
-        return None
-    room = 1 - gate.at_least if gate.at_least is not None else gate.margin or gate.at_most or 0
-    swings = {"cosine_to_reference": LEAST_UNSEEN_DISTANCE, "spearman": SPEARMAN_SWING}
-    return room / swings.get(gate.metric, 1)
 
 
 def _overflow(own: pd.DataFrame, entry: pd.Series) -> Verdict | None:
@@ -161,7 +160,7 @@ def _verdict(gate: Gate, row: pd.Series, is_reference: bool, supply: Supply) -> 
     elif isnan(delta.value):
         return _unmeasured(f"{subject} cannot be compared with the reference's. {note}", otherwise)
     else:
-        figure, ceiling = delta, gate.metric in LOWER_IS_BETTER
+        figure, ceiling = delta, metric_of(gate.metric).lower_is_better
         unit = abs(value.value - delta.value) if gate.relative else 1
         bound = gate.margin * unit * (1 if ceiling else -1)
         shown = _show(delta, "+", 100 / unit, "%") if gate.relative and unit else _show(delta, "+")
@@ -169,15 +168,15 @@ def _verdict(gate: Gate, row: pd.Series, is_reference: bool, supply: Supply) -> 
 
     finding = f"{finding}; the gate is {gate.rule}."
     if isnan(figure.low) or isnan(figure.high):
-        next_step = advice.for_an_interval(supply)
+        next_step = sample_size.for_an_interval(supply)
     elif figure.high <= bound if ceiling else figure.low >= bound:
         return Verdict("pass", finding)
     elif figure.low > bound if ceiling else figure.high < bound:
         better = "a better model or prompt" if is_reference else "a variant that loses less"
         return Verdict("fail", finding, "beyond", f"Use {better}.")
     else:
-        next_step = advice.to_settle(figure, bound, ceiling, row, supply)
-    reason = f"{finding} {next_step.outlook}"
+        next_step = sample_size.to_settle(figure, bound, ceiling, row, supply)
+    reason = f"{finding} {next_step.prospect}"
     return Verdict("inconclusive", reason, "too_close", next_step.cure, next_step.items_needed)
 
 
@@ -202,7 +201,7 @@ def _looser_bounds(gate: Gate, row: pd.Series) -> Iterator[tuple[str, str]]:
     elif gate.at_most is not None:
         yield from (("at_most", text) for text in _rounded(row["high"], ROUND_CEILING))
     else:
-        loss = row["delta_high"] if gate.metric in LOWER_IS_BETTER else -row["delta_low"]
+        loss = row["delta_high"] if metric_of(gate.metric).lower_is_better else -row["delta_low"]
         if gate.relative and (unit := abs(row["value"] - row["delta"])):
             yield from (("within", f"{text}%") for text in _rounded(100 * loss / unit, ROUND_CEILING))
         yield from (("within", text) for text in _rounded(loss, ROUND_CEILING))

@@ -1,38 +1,47 @@
 """The steps of the quality stage."""
 
+from collections.abc import Generator
 from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from itertools import accumulate
 
 import pandas as pd
 
 from evalkit.core import host
 from evalkit.core.errors import StageError
-from evalkit.core.files import cache_dir, digest
+from evalkit.core.files import cache_dir
 from evalkit.core.progress import Report, progress
-from evalkit.inputs.items import ReferenceSet
+from evalkit.inputs.sets import ReferenceSet
 from evalkit.run import Note, Run, failures
 from evalkit.runtimes import worker
-from evalkit.runtimes.runtime import Build, TokenizerFile, runtime_of
-from evalkit.runtimes.targets import Target, ready_variants, running, target_of
-from evalkit.stages.quality import jobs
+from evalkit.runtimes.runtime import TokenizerFile
+from evalkit.runtimes.targets import Target, ready_variants, running, target_of, tokenizer_of
 from evalkit.stages.quality.gates import verdicts_of
-from evalkit.stages.quality.jobs import Job, Recipe
-from evalkit.stages.quality.scored import Scored
-from evalkit.stages.quality.states import ReferenceStates
-from evalkit.stages.quality.store import Store
-from evalkit.stages.quality.summary import NOT_FINITE, summarize
-from evalkit.stages.quality.tasks import Batch, Unavailable
-from evalkit.stages.quality.texts import Windows, token_windows
+from evalkit.stages.quality.scoring import VariantScoring
+from evalkit.stages.quality.summary import summarize
 from evalkit.study import Study, Variant
+from evalkit.tasks.methods import SCORE, Batch, Computed
+from evalkit.tasks.metric import NOT_FINITE
+from evalkit.tasks.task import ModelInfo, Scored
 
-SCORING_VERSION = 1  # raise it when a change to scoring makes cached results wrong
-_UNAVAILABLE = {
-    "text": ("perplexity", "bits_per_byte"),
-    "choice": ("accuracy", "accuracy_norm"),
-    "classify": ("accuracy",),
-}
-Pending = tuple[str, Store, list[str], Batch]  # a batch, after its set, its store and its inputs' keys
+
+class Scorer:
+    """Where a run's variants are scored: on this machine, unless a subclass says otherwise."""
+
+    here = True
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def target(self, variant: Variant) -> Target:
+        return target_of(variant, self.run)
+
+    def tokenizer(self, variant: Variant) -> TokenizerFile:
+        return tokenizer_of(variant, self.run)
+
+    def compute(self, target: Target, batches: list[Batch]) -> Generator[Computed, None, None]:
+        with running(target, self.run):
+            yield from worker.stream(SCORE, target=target, batches=batches)
 
 
 def apply_gates(study: Study, run: Run) -> pd.DataFrame:
@@ -44,36 +53,34 @@ def apply_gates(study: Study, run: Run) -> pd.DataFrame:
 class Scoring:
     """Take the steps in order: `score_reference`, `score_variants`, `compare`, `judge`."""
 
-    def __init__(self, study: Study, run: Run, sets: list[ReferenceSet]) -> None:
+    def __init__(
+        self, study: Study, run: Run, sets: list[ReferenceSet], scorer: Scorer | None = None
+    ) -> None:
         self.study, self.run, self.sets = study, run, sets
-        self._variants = ready_variants(study, run, "quality")
-        self._entries = run.manifest.get("variants", {})
+        self.variants = ready_variants(study, run, "quality")
+        self._scorer = scorer or Scorer(run)
         self._scored: dict[str, dict[str, Scored]] = {data.spec.name: {} for data in sets}
         self._unavailable: dict[tuple[str, str], str] = {}  # by set and variant
         self._notes = [Note(f"{data.spec.name}: {note}") for data in sets for note in data.notes]
-        self._states: Path | None = None  # the reference's, once it has been scored
+        self._reference: ModelInfo | None = None  # once it has been scored
         self._taken: set[str] = set()  # steps; one that is taken too early takes those before it
 
     def describe_sets(self) -> pd.DataFrame:
-        keys = ("name", "kind", "path", "limit")
         rows = [
-            {key: getattr(data.spec, key) for key in keys} | {"labelled": data.labelled} for data in self.sets
+            data.spec.model_dump(include={"name", "kind", "path", "limit"}) | {"labelled": data.labelled}
+            for data in self.sets
         ]
         return pd.DataFrame(rows)
 
     def score_reference(self) -> pd.DataFrame:
         self._taken.add("score_reference")
-        return self._score_all(
-            [variant for variant in self._variants if variant.name == self.study.reference]
-        )
+        return self._score_all([variant for variant in self.variants if variant.name == self.study.reference])
 
     def score_variants(self) -> pd.DataFrame:
         if "score_reference" not in self._taken:
             self.score_reference()
         self._taken.add("score_variants")
-        return self._score_all(
-            [variant for variant in self._variants if variant.name != self.study.reference]
-        )
+        return self._score_all([variant for variant in self.variants if variant.name != self.study.reference])
 
     def compare(self) -> pd.DataFrame:
         """Metrics and paired differences. Writes quality.csv, and every item's result."""
@@ -89,9 +96,9 @@ class Scoring:
                 notes += [
                     Note(f"{data.spec.name}, {name}: {n}") for name, own in scored.items() for n in own.notes
                 ]
-        kinds = {data.spec.name: data.spec.kind for data in self.sets}
+        tasks = {data.spec.name: data.spec.task for data in self.sets}
         for (name, variant), reason in self._unavailable.items():
-            metrics = _UNAVAILABLE[kinds[name]]
+            metrics = [metric.name for metric in tasks[name].needs_logprobs]
             tables.append(pd.DataFrame({"variant": variant, "set": name, "metric": metrics, "note": reason}))
             notes.append(Note(f"{name}: {reason}"))
         table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
@@ -142,103 +149,40 @@ class Scoring:
                 rows.append({"variant": variant.name, "error": str(error)})
         return pd.DataFrame(rows)
 
-    def _windows(self, data: ReferenceSet, variant: str) -> Windows:
-        tokenizer, study = self._entries[variant]["tokenizer"], self.study
-        runtime, path = runtime_of(study.variant(variant)), Path(tokenizer["path"])
-        file = TokenizerFile(runtime, path, tokenizer["sha256"], study.trust_remote_code)
-        return token_windows(data, study.seed, file)
+    def plan(self, variant: Variant) -> VariantScoring:
+        """What is left to compute for it. That of the other variants depends on the reference having been scored."""
+        return self._plan(variant, self._scorer.target(variant))
 
-    def _recipe(self, data: ReferenceSet, name: str, target: Target) -> Recipe:
-        if target.task == "embed":
-            return jobs.embedding_recipe(data)
-        if isinstance(target, Build) and target.encoder:
-            return jobs.classifier_recipe(data, target.encoder.labels)
-        if data.spec.kind != "text":
-            return jobs.language_recipe(data)
-        if not isinstance(target, Build):
-            return jobs.span_recipe(data, self.study.seed)
-        windows, reference = self._windows(data, name), str(self.study.reference)
-        if name == reference:
-            return jobs.window_recipe(windows, cache_dir("states") / target.key, is_reference=True)
-        if self._states is None:
-            return jobs.window_recipe(windows, None, is_reference=False)
-        theirs, models = self._windows(data, reference), self.run.manifest["models"]
-        sizes = {models[self.study.variant(each).model]["shape"]["vocabulary"] for each in (name, reference)}
-        alike = len(sizes) == 1 and windows.tokens.tobytes() == theirs.tokens.tobytes()
-        return jobs.window_recipe(windows, self._states if alike else None, is_reference=False)
-
-    def _store(self, target: Target, job: Job) -> Store:
-        root = cache_dir("scores") if isinstance(target, Build) else self.run.work / "scores"
-        options = {
-            key: value.name if isinstance(value, Path) else value for key, value in job.options.items()
-        }
-        return Store(root / digest(SCORING_VERSION, target.key, job.method, options))
-
-    @staticmethod
-    def _missing(job: Job, store: Store) -> dict[str, object]:
-        states = ReferenceStates(job.options["states"]) if job.options.get("is_reference") else None
-        keyed = {digest(entry): entry for entry in job.inputs}
-        return {
-            key: entry
-            for key, entry in keyed.items()
-            if key not in store.rows or (states and not states.has(entry[1]))
-        }
-
-    def _target(self, variant: Variant) -> Target:
-        return target_of(variant, self.run)
-
-    def _plan(
-        self, variant: Variant
-    ) -> tuple[Target, dict[str, Recipe], dict[str, list[Store]], list[Pending]]:
-        """By set, its recipe and stores; and the batches that no store holds yet. A cluster shares those out."""
-        target = self._target(variant)
-        recipes = {data.spec.name: self._recipe(data, variant.name, target) for data in self.sets}
-        stores = {name: [self._store(target, job) for job in recipe.jobs] for name, recipe in recipes.items()}
-        pending: list[Pending] = []
-        for name, recipe in recipes.items():
-            for job, store in zip(recipe.jobs, stores[name], strict=True):
-                missing = self._missing(job, store)
-                for start in range(0, len(missing), job.batch_size):
-                    keys = list(missing)[start : start + job.batch_size]
-                    pending.append(
-                        (name, store, keys, Batch(job.method, job.options, [missing[key] for key in keys]))
-                    )
-        return target, recipes, stores, pending
+    def _plan(self, variant: Variant, target: Target) -> VariantScoring:
+        info, local = self.run.info, not variant.remote
+        source = info.models.get(variant.model or "")
+        model = ModelInfo(
+            target.kind,
+            original=info.variants[variant.name].model or "",
+            key=target.key,
+            in_process=local,
+            classes=target.encoder.labels if target.encoder and target.kind.classifies else None,
+            vocabulary=source.shape.get("vocabulary", 0) if source else 0,
+            tokenizer=partial(self._scorer.tokenizer, variant) if local else None,
+            is_reference=variant.name == self.study.reference,
+            reference=None if variant.name == self.study.reference else self._reference,
+        )
+        folder = cache_dir("scores") if local else self.run.work / "scores"
+        return VariantScoring(model, self.sets, folder, here=self._scorer.here)
 
     def _score(self, variant: Variant, report: Report) -> dict[str, int]:
-        target, recipes, stores, pending = self._plan(variant)
-        if pending:
-            self._compute(variant.name, target, pending, report)
-        scored = {}
-        for name, recipe in recipes.items():
-            if (name, variant.name) not in self._unavailable:
-                pairs = zip(recipe.jobs, stores[name], strict=True)
-                scored[name] = recipe.assemble(
-                    *([store.rows[digest(each)] for each in job.inputs] for job, store in pairs)
-                )
-        for name, own in scored.items():
-            self._scored[name][variant.name] = replace(own, model=self._entries[variant.name]["model"])
-        if variant.name == self.study.reference and isinstance(target, Build):
-            self._states = cache_dir("states") / target.key
-        computed = sum(len(keys) for _, _, keys, _ in pending)
-        total = sum(len(job.inputs) for recipe in recipes.values() for job in recipe.jobs)
-        return {"computed": computed, "reused": total - computed}
-
-    def _compute(self, variant: str, target: Target, pending: list[Pending], report: Report) -> None:
-        batches = [batch for *_, batch in pending]
-        sizes = [len(str(batch.inputs)) for batch in batches]  # a fair guide to the time that each takes
-        done, total = 0, sum(sizes)
-        with (
-            running(target, self.run),
-            closing(
-                worker.stream("evalkit.stages.quality.tasks:score", target=target, batches=batches)
-            ) as results,
-        ):
-            for (name, store, keys, _), size, result in zip(pending, sizes, results, strict=False):
-                if isinstance(result, Unavailable):
-                    self._unavailable[name, variant] = result.reason
-                else:
-                    store.add(keys, result)
-                done += size
-                report(done / total)
-            self._notes += [Note(f"{variant}: {note}") for note in next(results)]
+        scoring = self._plan(variant, target := self._scorer.target(variant))
+        if batches := [entry.batch for entry in scoring.pending]:
+            done = list(accumulate(len(str(batch.inputs)) for batch in batches))  # a fair guide to the time
+            with closing(self._scorer.compute(target, batches)) as computed:
+                for size, (entry, result) in zip(done, scoring.keep(computed), strict=True):
+                    if result.refusal:
+                        self._unavailable[entry.set, variant.name] = result.refusal
+                    report(size / done[-1])
+            self._notes += [Note(f"{variant.name}: {note}") for note in scoring.notes]
+        for name, own in scoring.results().items():
+            self._scored[name][variant.name] = own
+        if scoring.model.is_reference:
+            self._reference = scoring.model
+        fresh = sum(len(batch.inputs) for batch in batches)
+        return {"computed": fresh, "reused": scoring.inputs - fresh}

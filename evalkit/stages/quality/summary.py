@@ -1,6 +1,5 @@
 """From every variant's raw results on one set to its metrics, their intervals, and each item's result."""
 
-from dataclasses import replace
 from math import isnan, nan
 from typing import Any, NamedTuple
 
@@ -9,23 +8,19 @@ import pandas as pd
 
 from evalkit.core.errors import StageError
 from evalkit.core.stats import UNKNOWN, Interval
-from evalkit.inputs.items import ReferenceSet
+from evalkit.inputs.sets import ReferenceSet
 from evalkit.run import TABLES
-from evalkit.stages.quality.decisions import assess_choices, assess_classes
-from evalkit.stages.quality.embeddings import assess_pairs, assess_retrieval, assess_texts
-from evalkit.stages.quality.measures import (
+from evalkit.stages.quality.weak_reference import trivial_figures
+from evalkit.tasks.metric import (
     NO_REFERENCE,
     NOT_FINITE,
     UNDEFINED,
-    Assessment,
     Likeness,
+    Measure,
+    ReferenceRecords,
     Unavailable,
 )
-from evalkit.stages.quality.outputs import assess_outputs
-from evalkit.stages.quality.scored import Scored
-from evalkit.stages.quality.trivial import trivial_figures
-from evalkit.stages.quality.windows import assess_windows
-from evalkit.study.sets import METRICS
+from evalkit.tasks.task import Scored, Shown
 
 COLUMNS = [
     *(name for name in TABLES["quality"].split() if name != "machine"),
@@ -45,84 +40,65 @@ class SetSummary(NamedTuple):
     notes: list[str]  # on the results; those on the file are the set's own
 
 
+class Assessment(NamedTuple):
+    """A variant on a set. The reference is assessed against itself."""
+
+    measures: dict[str, Measure]
+    columns: Shown
+    merit: np.ndarray | None  # for each item, higher being better
+    remarks: list[str]
+
+
 def summarize(
     data: ReferenceSet, metrics: list[str], scored: dict[str, Scored], reference: str
 ) -> SetSummary:
-    """`metrics` are those of a `generate` set. `scored` may lack the reference; then nothing has a delta."""
-    if reference in scored and not _is_finite(scored[reference]):
+    """`metrics` are those that the study asks for. `scored` may lack the reference; then nothing has a delta."""
+    if reference in scored and not scored[reference].is_finite():
         # A divergence from it is not finite either, through no fault of the variant's.
-        scored = {
-            variant: replace(own, items=own.items.drop(columns="kl", errors="ignore"))
-            for variant, own in scored.items()
-        } | {reference: scored[reference]}
-    usable = {variant: own for variant, own in scored.items() if _is_finite(own)}
-    base = usable.get(reference)
-    assessed = {}
+        scored = {name: own if name == reference else own.without_reference() for name, own in scored.items()}
+    usable = {variant: own for variant, own in scored.items() if own.is_finite()}
+    base, task, assessed = usable.get(reference), data.spec.task, {}
     for variant, own in usable.items():
-        comparable = base if base and _family(base) == _family(own) else None
-        _check_order(data, variant, own, comparable)
+        comparable = base if type(base) is type(own) else None
+        # Results are paired by position, so any slip would be a silent wrong number.
+        if not (ids := own.items["item"].tolist()) or ids != own.wanted_ids(comparable):
+            raise StageError(
+                f"{data.spec.name}: the results of {variant} are not for the set's items, in order."
+            )
         assessed[variant] = _assess(data, metrics, own, comparable)
-    names = metrics if data.spec.kind == "generate" else METRICS[data.spec.kind]
+    names = [metric.name for metric in task.measured(None, metrics)]
     measured = [name for name in names if any(name in one.measures for one in assessed.values())]
-    failure = Assessment(dict.fromkeys(measured or names, Unavailable(NOT_FINITE)), {}, None)
+    lost = ["its results are not finite, and were not used."]
+    failure = Assessment(dict.fromkeys(measured or names, Unavailable(NOT_FINITE)), {}, None, lost)
 
     rows, frames, notes = [], [], []
     for variant, own in scored.items():
         result = assessed.get(variant, failure)
-        before = assessed[reference] if base and _family(base) == _family(own) else None
-        place = {"variant": variant, "set": data.spec.name, "total": own.windows or data.total}
+        before = assessed[reference] if type(base) is type(own) else None
+        place = {"variant": variant, "set": data.spec.name, "total": own.total}
         rows += [place | _row(metric, len(own.items), result, before) for metric in result.measures]
-        frames.append(_items(variant, own, result, before).assign(group=_groups(data, own)))
+        # With the groups, two runs can be compared by the same intervals.
+        frames.append(_items(variant, own, result, before).assign(group=own.group_names))
         flagged = {text: int(own.items[flag].sum()) for flag, text in _FLAGS.items() if flag in own.items}
         found = [f"{count} of {len(own.items)} {text}." for text, count in flagged.items() if count]
-        found += result.notes if variant in assessed else ["its results are not finite, and were not used."]
-        notes += [f"{data.spec.name}, {variant}: {note}" for note in found]
+        notes += [f"{data.spec.name}, {variant}: {note}" for note in (*found, *result.remarks)]
     items = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=ITEM_COLUMNS)
     table = pd.DataFrame(rows, columns=COLUMNS).astype({"flaw": object})
     if base:
         figures, records = (frame[frame["variant"] == reference] for frame in (table, items))
-        table.update(trivial_figures(figures, records, data.spec.kind, data))
+        table.update(trivial_figures(task, ReferenceRecords(records, figures, data)))
     return SetSummary(table, items, notes)
 
 
-def _family(scored: Scored) -> str:
-    """What was made of the set. A text set is read by language models, encoders and classifiers alike."""
-    return next((name for name in ("nll", "prediction") if name in scored.items), "other")
-
-
-def _assess(data: ReferenceSet, metrics: list[str], own: Scored, reference: Scored | None) -> Assessment:
-    if _family(own) == "nll":
-        return assess_windows(own, reference)
-    if data.spec.kind == "generate":
-        return assess_outputs(data, metrics, own, reference)
-    assess = {
-        "text": assess_classes if _family(own) == "prediction" else assess_texts,
-        "choice": assess_choices,
-        "classify": assess_classes,
-        "similarity": assess_pairs,
-        "retrieval": assess_retrieval,
-    }[data.spec.kind]
-    return assess(data, own, reference)
-
-
-def _is_finite(scored: Scored) -> bool:
-    """An argmax over NaN picks the first answer, which would pass for a result."""
-    arrays = [*scored.vectors.values(), *scored.items.get("kl", ())]
-    arrays += [scored.items.get("nll", 0), [np.max(row) for row in scored.items.get("logprobs", ())]]
-    return all(np.isfinite(np.asarray(array).sum(dtype=float)) for array in arrays)
-
-
-def _check_order(data: ReferenceSet, variant: str, own: Scored, reference: Scored | None) -> None:
-    """Results are paired by position, so any slip would be a silent wrong number."""
-    ids = own.items["item"].tolist()
-    if _family(own) != "nll":
-        wanted = [item.id for item in data.items]
-    else:
-        wanted = (
-            reference.items["item"].tolist() if reference and reference.tokenizer == own.tokenizer else ids
-        )
-    if ids != wanted or not ids:
-        raise StageError(f"{data.spec.name}: the results of {variant} are not for the set's items, in order.")
+def _assess(data: ReferenceSet, asked: list[str], own: Scored, reference: Scored | None) -> Assessment:
+    taken = {metric: metric.measure(own, reference) for metric in data.spec.task.measured(own, asked)}
+    measures = {metric.name: measure for metric, measure in taken.items() if measure is not None}
+    scores = {name: each.item_scores for name, each in measures.items() if each.item_scores is not None}
+    if (merit := own.merit(reference)) is None:
+        # The same metric for every variant: the first that could score single items.
+        first = next((metric for metric in taken if metric.name in measures and not metric.outside), None)
+        merit = first.sign * scores[first.name] if first and first.name in scores else None
+    return Assessment(measures, own.shown(reference) | scores, merit, own.remarks(reference))
 
 
 def _row(metric: str, count: int, own: Assessment, reference: Assessment | None) -> dict[str, Any]:
@@ -138,23 +114,18 @@ def _row(metric: str, count: int, own: Assessment, reference: Assessment | None)
             value = Interval(measure.perfect, measure.perfect, measure.perfect)
     elif reference is None or isnan(reference.measures[metric].value.value):
         note = NO_REFERENCE
-    elif not (note := own.unpaired.get(metric, "")):
+    elif not (note := measure.unpaired):
         delta = measure.minus(reference.measures[metric])
     if isnan(value.low) and not note:
         note = "There are too few items for an interval."
     return {
         "metric": metric,
         **{name: float(end) for name, end in zip(("value", "low", "high"), value, strict=True)},
-        "n": nan if isnan(value.value) else own.counts.get(metric, count),
+        "n": nan if isnan(value.value) else measure.count or count,
         **{name: float(end) for name, end in zip(("delta", "delta_low", "delta_high"), delta, strict=True)},
         "unseen": float(measure.unseen),
         "note": note,
     }
-
-
-def _groups(data: ReferenceSet, own: Scored) -> list[str]:
-    """Kept so that two runs can be compared by the same intervals. Each window is a group of its own."""
-    return own.items["item"].tolist() if _family(own) == "nll" else [item.group for item in data.items]
 
 
 def _items(variant: str, own: Scored, result: Assessment, reference: Assessment | None) -> pd.DataFrame:
@@ -162,8 +133,8 @@ def _items(variant: str, own: Scored, result: Assessment, reference: Assessment 
         variant=variant, prompt="", answer="", reference_answer="", expected="", change=nan
     )
     frame = frame.assign(**result.columns)
-    if reference and not result.unpaired:
+    if reference and not any(measure.unpaired for measure in result.measures.values()):
         frame["reference_answer"] = reference.columns.get("answer", "")
-        if result.main is not None and reference.main is not None:
-            frame["change"] = result.main - reference.main
+        if result.merit is not None and reference.merit is not None:
+            frame["change"] = result.merit - reference.merit
     return frame[ITEM_COLUMNS + [name for name in frame if name not in ITEM_COLUMNS]]

@@ -1,7 +1,6 @@
 """The user's own prompts as requests, and their lengths in tokens. `check` and the run count them alike."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,8 @@ import pandas as pd
 from evalkit.core.files import cached_json, digest
 from evalkit.core.messages import plain_text
 from evalkit.inputs.demand import embeds_documents
-from evalkit.inputs.items import ReferenceSet
+from evalkit.inputs.sets import ReferenceSet
+from evalkit.models.kinds import ModelKind
 from evalkit.runtimes import worker
 from evalkit.runtimes.language import prompt_tokens
 from evalkit.runtimes.protocols import Prompt
@@ -23,12 +23,10 @@ _CHARACTERS_PER_TOKEN = 4
 def set_for(study: Study) -> str | None:
     """The set that `workload.prompts` names. Without one, a server that reasons is timed on a generate set."""
     served = any(variant.remote for variant in study.variants)
-    return study.workload.prompts or next(
-        (s.name for s in study.sets if served and s.kind == "generate"), None
-    )
+    return study.workload.prompts or next((s.name for s in study.sets if served and s.task.writes), None)
 
 
-def texts_of(data: ReferenceSet, study: Study, generates: bool) -> list[Prompt]:
+def texts_of(data: ReferenceSet, study: Study, kind: ModelKind) -> list[Prompt]:
     """Each as the quality stage sends it, with its template, examples and system message."""
     if embeds_documents(study):
         documents = list(data.corpus.values())
@@ -36,17 +34,7 @@ def texts_of(data: ReferenceSet, study: Study, generates: bool) -> list[Prompt]:
             documents[row]
             for row in np.random.default_rng(study.seed).permutation(len(documents))[:MOST_PROMPTS]
         ]
-    return [_prompt(item, data, generates) for item in data.items[:MOST_PROMPTS]]
-
-
-def _prompt(item: Any, data: ReferenceSet, generates: bool) -> Prompt:
-    spec = data.spec
-    if spec.kind == "generate":
-        return item.prompt if spec.chat is False else list(item.messages)
-    if generates and spec.kind in ("choice", "classify"):
-        system = [{"role": "system", "content": spec.system}] if spec.system else []
-        return [*system, {"role": "user", "content": item.prompt}] if spec.chat else item.prompt
-    return str(item.text1 if spec.kind == "similarity" else item.text)
+    return [data.spec.task.request(item, data, kind) for item in data.items[:MOST_PROMPTS]]
 
 
 def count(texts: list[Prompt], tokenizer: TokenizerFile | None) -> pd.DataFrame:

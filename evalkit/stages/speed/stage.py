@@ -12,7 +12,7 @@ from evalkit.core.files import digest
 from evalkit.core.progress import Report, progress
 from evalkit.core.units import show_bytes
 from evalkit.inputs.demand import Demand, stored_demand
-from evalkit.inputs.items import ReferenceSet
+from evalkit.inputs.sets import ReferenceSet
 from evalkit.models.shape import Shape
 from evalkit.run import Note, Run, failures
 from evalkit.runtimes import worker
@@ -49,7 +49,11 @@ class Benchmark:
         study, run = self.study, self.run
         targets = [(variant, target_of(variant, run)) for variant in ready_variants(study, run, "speed")]
         generates = all(target.kind.decodes for _, target in targets)
-        texts = own_prompts.texts_of(self._prompts, study, generates) if self._prompts else []
+        texts = (
+            own_prompts.texts_of(self._prompts, study, targets[0][1].kind)
+            if self._prompts and targets
+            else []
+        )
         counted = self._counted(texts, [target for _, target in targets])
         demand = stored_demand(study, run, generates, counted)
         self._timed, self._demand, rows = [], demand, []

@@ -8,19 +8,17 @@ from typing import Any
 from evalkit.core import host
 from evalkit.core.files import cache_dir
 from evalkit.core.units import show_bytes
-from evalkit.inputs.items import ReferenceSet
+from evalkit.inputs.sets import ReferenceSet
 from evalkit.models.shape import Shape
 from evalkit.models.source import Source
 from evalkit.runtimes.runtime import room_bytes, runtime_of
 from evalkit.stages.cost import first_look, priced_traffic
 from evalkit.stages.cost.capacity.traffic import build_traffic
 from evalkit.stages.prepare.lineup import scoring_bytes
-from evalkit.stages.quality.texts import CHARACTERS_PER_TOKEN
 from evalkit.stages.speed import own_prompts
 from evalkit.study import Variant
-from evalkit.workflows.check.validation import Checked, item_count, token_prices
-
-_SHOWN_CHARACTERS = 300
+from evalkit.tasks.text import CHARACTERS_PER_TOKEN
+from evalkit.workflows.check.validation import Checked, token_prices
 
 
 def describe(checked: Checked) -> dict[str, Any]:
@@ -99,12 +97,9 @@ def _sent(variant: Variant, checked: Checked) -> dict[str, Any]:
     """Token counts are by length, since the server's tokenizer is not at hand."""
     study, requests, characters, answer_tokens = checked.study, 0, 0, 0
     for data in checked.sets:
-        if data.spec.name in checked.windows:
-            texts = ["." * data.spec.window * CHARACTERS_PER_TOKEN] * 2 * item_count(data, study.seed, {})
-        else:
-            texts = [*data.corpus.values(), *(text for item in data.items for text in _texts(item, data))]
+        texts = data.spec.task.sent(data, checked.lineup.kind(variant))
         requests, characters = requests + len(texts), characters + sum(map(len, texts))
-        answer_tokens += len(texts) * (data.spec.max_tokens if data.spec.kind == "generate" else 0)
+        answer_tokens += len(texts) * (data.spec.max_tokens if data.spec.task.writes else 0)
     input_tokens, prices = characters // CHARACTERS_PER_TOKEN, token_prices(study).get(variant.name)
     return {
         "sets": [data.spec.name for data in checked.sets],
@@ -119,27 +114,16 @@ def _sent(variant: Variant, checked: Checked) -> dict[str, Any]:
     }
 
 
-def _texts(item: Any, data: ReferenceSet) -> list[str]:
-    if data.spec.kind in ("choice", "classify"):
-        return [item.prompt + choice for choice in ("", *getattr(item, "choices", data.labels.values()))]
-    return [getattr(item, name) for name in ("prompt", "text", "text1", "text2") if hasattr(item, name)]
-
-
 def _set(data: ReferenceSet, checked: Checked) -> dict[str, Any]:
-    spec, windows = data.spec, checked.windows.get(data.spec.name)
-    first = {key: value for key, value in asdict(data.items[0]).items() if key != "group"}
-    total: int | None = data.total
-    if windows is not None:
-        first = {"text": data.text[:_SHOWN_CHARACTERS]}
-        total = len(next(iter(windows.values())).tokens) if windows else None
+    spec, preview = data.spec, checked.previews[data.spec.name]
     return {
         "name": spec.name,
         "kind": spec.kind,
         "path": spec.path,
-        "unit": "items" if windows is None else "windows",
-        "items": item_count(data, checked.study.seed, windows),
-        "total": total,
+        "unit": preview.unit,
+        "items": preview.size,
+        "total": preview.total,
         "labelled": data.labelled,
-        "first_item": first,
+        "first_item": preview.first_item,
         "notes": data.notes,
     }

@@ -3,32 +3,24 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from evalkit.core.errors import InputError, StageError
 from evalkit.core.units import show_share
 from evalkit.inputs.demand import Demand, resolve_demand
-from evalkit.inputs.items import ReferenceSet
-from evalkit.inputs.labels import match_labels
 from evalkit.inputs.logs import RequestLog, read_workload_log
-from evalkit.inputs.overlap import shared_passages
-from evalkit.inputs.sets import load_set, read_corpus
+from evalkit.inputs.sets import ReferenceSet, load_set, read_corpus, shared_passages
 from evalkit.runtimes.runtime import runtime_of
 from evalkit.stages.cost.pricing import pricing_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
-from evalkit.stages.prepare.lineup import Lineup, main_metric, resolve
-from evalkit.stages.quality.gates import size_warning
-from evalkit.stages.quality.metrics import check_metrics
-from evalkit.stages.quality.texts import Windows, character_spans, token_windows
+from evalkit.stages.prepare.lineup import Lineup, resolve
+from evalkit.stages.quality.sample_size import size_warning
 from evalkit.stages.speed import own_prompts
 from evalkit.study import Gate, Study, Variant, build_study
-from evalkit.study.sets import EVALUATE_PREFIX
-
-_KINDS_FOR = {
-    "generate": ("text", "choice", "generate", "classify"),
-    "embed": ("text", "similarity", "retrieval"),
-    "classify": ("text", "classify"),
-}
+from evalkit.study.sets import TASKS, metric_of, task_of
+from evalkit.tasks.metric import Metric
+from evalkit.tasks.task import ModelInfo, SetPreview
 
 
 @dataclass(frozen=True)
@@ -37,7 +29,7 @@ class Checked:
     lineup: Lineup
     defaults: list[str]
     sets: list[ReferenceSet]
-    windows: dict[str, dict[str, Windows]]  # by text set and variant, where its tokenizer is at hand
+    previews: dict[str, SetPreview]  # by set
     log: RequestLog | None
     demand: Demand  # without the answers, which only the quality stage can give
     advice: list[str]  # what the results will show for themselves
@@ -58,27 +50,28 @@ def validate(given: Study, measuring: bool = True) -> Checked:
     sets = own_sets or [load_set(spec, study.seed) for spec in study.sets]
     price_notes = resolve_offers(study).notes
     token_prices(study)
+    models = {variant.name: _model_info(variant, lineup) for variant in study.variants}
     for variant in study.variants:
         for data in sets:
-            _check_set(data, variant, lineup)
+            _check_set(data, variant.name, models[variant.name])
         if measuring:
             runtime_of(variant).check(variant, lineup.sources.get(variant.name), study)
     for spec in study.sets if measuring else ():
-        _check_metrics(study.metrics_of(spec) if spec.kind == "generate" else [], study)
-    windows = {data.spec.name: _windows(data, lineup) for data in sets if _in_windows(data, lineup)}
+        spec.task.check_metrics(study.metrics_of(spec), study.trust_remote_code)
+    previews = {data.spec.name: data.spec.task.preview(data, list(models.values())) for data in sets}
     defaults = list(lineup.defaults)
     if sets and not study.gates:
-        gates = [_default_gate(data, lineup, windows.get(data.spec.name, {})) for data in sets]
+        gates = [_default_gate(name, preview.metric) for name, preview in previews.items()]
         study = build_study({**study.dump(), "gates": [gate.dump() for gate in gates]})
         defaults.append("gates: " + "; ".join(f"{gate.metric} on {gate.set} {gate.rule}" for gate in gates))
     demand = _demand(study, lineup, sets, log)
     advice = [
-        *_small_sets(study, sets, windows),
+        *_small_sets(study, previews),
         *_long_requests(lineup, demand),
         *_wide_margins(study),
         *price_notes,
     ]
-    return Checked(study, lineup, defaults, sets, windows, log, demand, advice, [*_overlaps(study, sets)])
+    return Checked(study, lineup, defaults, sets, previews, log, demand, advice, [*_overlaps(study, sets)])
 
 
 def token_prices(study: Study) -> dict[str, tuple[float, float]]:
@@ -98,82 +91,44 @@ def token_prices(study: Study) -> dict[str, tuple[float, float]]:
     return prices
 
 
-def _check_set(data: ReferenceSet, variant: Variant, lineup: Lineup) -> None:
-    spec, task, source = data.spec, lineup.kind(variant).name, lineup.sources.get(variant.name)
-    if spec.kind not in _KINDS_FOR[task]:
+def _model_info(variant: Variant, lineup: Lineup) -> ModelInfo:
+    kind, source = lineup.kind(variant), lineup.sources.get(variant.name)
+    if source is None:
+        return ModelInfo(kind, in_process=False)
+    return ModelInfo(
+        kind,
+        original=source.name,
+        classes=source.encoder.labels if source.encoder and kind.classifies else None,
+        context=source.shape.context,
+        vocabulary=source.shape.vocabulary,
+        tokenizer=partial(lineup.tokenizer, variant) if source.at_hand else None,
+    )
+
+
+def _check_set(data: ReferenceSet, variant: str, model: ModelInfo) -> None:
+    spec = data.spec
+    if model.kind not in spec.task.needs:
+        suited = [kind for kind in TASKS if model.kind in task_of(kind).needs]
         raise InputError(
-            f"sets: '{spec.name}' is a {spec.kind} set, and '{variant.name}' is {lineup.kind(variant).called}. "
-            f"It takes sets of these kinds: {', '.join(_KINDS_FOR[task])}."
+            f"sets: '{spec.name}' is a {spec.kind} set, and '{variant}' is {model.kind.called}. "
+            f"It takes sets of these kinds: {', '.join(suited)}."
         )
-    if source and source.encoder and spec.kind == "classify":
-        match_labels(data, source.encoder.labels)
-    if source and _in_windows(data, lineup) and spec.window > source.shape.context:
-        raise InputError(
-            f"sets: '{spec.name}' has windows of {spec.window} tokens, and {source.name} reads "
-            f"{source.shape.context} at most. Lower 'window'."
-        )
+    spec.task.check(data, model)
 
 
-def _check_metrics(names: list[str], study: Study) -> None:
-    for name in names:
-        module = name.removeprefix(EVALUATE_PREFIX).partition(":")[0]
-        if "/" in module and not Path(module).exists() and not study.trust_remote_code:
-            raise InputError(
-                f"metrics: {module} runs its owner's code. Read it, then set trust_remote_code: true."
-            )
-    check_metrics(names)
+def _default_gate(name: str, metric: Metric) -> Gate:
+    return Gate(set=name, metric=metric.name, within="2%" if metric.relative else 0.02)
 
 
-def _in_windows(data: ReferenceSet, lineup: Lineup) -> bool:
-    return data.spec.kind == "text" and lineup.kind(lineup.study.variants[0]).decodes
-
-
-def _windows(data: ReferenceSet, lineup: Lineup) -> dict[str, Windows]:
-    study, found = lineup.study, {}
-    if len(lineup.sources) < len(study.variants):
-        character_spans(data, study.seed)
-    for name, source in lineup.sources.items():
-        if source.at_hand:
-            tokenizer = lineup.tokenizer(study.variant(name))
-            with contextlib.suppress(StageError):  # the stage reports it, for this variant alone
-                found[name] = token_windows(data, study.seed, tokenizer)
-    return found
-
-
-def _default_gate(data: ReferenceSet, lineup: Lineup, windows: dict[str, Windows]) -> Gate:
-    variants = lineup.study.variants
-    metric = main_metric(data.spec, lineup.kind(variants[0]).name, data.labelled)
-    if metric != "perplexity":
-        return Gate(set=data.spec.name, metric=metric, within=0.02)
-    vocabularies = {source.shape.vocabulary for source in lineup.sources.values()}
-    cuts = {each.tokens.tobytes() for each in windows.values()}
-    one_tokenizer = len(lineup.sources) == len(variants) and len(vocabularies) == 1 and len(cuts) <= 1
-    return Gate(set=data.spec.name, metric=metric if one_tokenizer else "bits_per_byte", within="2%")
-
-
-def item_count(data: ReferenceSet, seed: int, windows: dict[str, Windows] | None) -> int:
-    """Of a text that a language model reads, its windows: by length alone where no tokenizer is at hand."""
-    if windows is None:
-        return len(data.items)
-    return len(next(iter(windows.values())).numbers if windows else character_spans(data, seed))
-
-
-def _small_sets(
-    study: Study, sets: list[ReferenceSet], windows: dict[str, dict[str, Windows]]
-) -> Iterator[str]:
-    counts = {data.spec.name: item_count(data, study.seed, windows.get(data.spec.name)) for data in sets}
+def _small_sets(study: Study, previews: dict[str, SetPreview]) -> Iterator[str]:
     for gate in study.gates if len(study.variants) > 1 else ():
-        if warning := size_warning(gate, counts[gate.set], windows=gate.set in windows):
+        if warning := size_warning(gate, previews[gate.set].size, previews[gate.set].unit):
             yield warning
 
 
 def _wide_margins(study: Study) -> Iterator[str]:
     for gate in study.gates:
-        if (
-            isinstance(gate.within, float)
-            and gate.within >= 1
-            and not gate.metric.startswith(EVALUATE_PREFIX)
-        ):
+        if isinstance(gate.within, float) and gate.within >= 1 and not metric_of(gate.metric).outside:
             yield (
                 f"The gate on {gate.set} lets {gate.metric} rise by {gate.within:g} in its own unit. "
                 f"For {gate.within:g}% of the reference's, write within: {gate.within:g}%."
@@ -207,7 +162,7 @@ def _demand(study: Study, lineup: Lineup, sets: list[ReferenceSet], log: Request
     generates, counted = all(lineup.kind(variant).decodes for variant in study.variants), None
     if data := next((data for data in sets if data.spec.name == study.workload.prompts), None):
         texts, source = (
-            own_prompts.texts_of(data, study, generates),
+            own_prompts.texts_of(data, study, lineup.kind(study.variants[0])),
             next(iter(lineup.sources.values()), None),
         )
         counted = own_prompts.count(texts, None)

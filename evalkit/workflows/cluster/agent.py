@@ -3,7 +3,7 @@
 import os
 import platform
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,22 +12,20 @@ import pandas as pd
 
 from evalkit.core import host
 from evalkit.core.errors import InputError, StageError
-from evalkit.core.files import cache_dir, file_sha256
+from evalkit.core.files import file_sha256
 from evalkit.core.progress import FILE_VARIABLE
-from evalkit.inputs.items import ReferenceSet
+from evalkit.inputs.sets import ReferenceSet
 from evalkit.run import Note, Run
 from evalkit.runtimes import worker
 from evalkit.runtimes.runtime import Build, runtime_named, versions
 from evalkit.stages.prepare.lineup import resolve
 from evalkit.stages.prepare.stage import Preparation, build_variant
-from evalkit.stages.quality.states import ReferenceStates
-from evalkit.stages.quality.tasks import Batch
 from evalkit.stages.speed.stage import Benchmark
 from evalkit.study import Study
+from evalkit.tasks.methods import SCORE, Batch, Computed
 from evalkit.workflows.cluster.transfers import Parcel, Parcels, as_on_driver, unpacked
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_SCORE = "evalkit.stages.quality.tasks:score"
 
 
 class Unfit(Exception):
@@ -92,7 +90,12 @@ class Agent:
     def begin(self, work: str, arguments: dict[str, Any]) -> None:
         if isinstance(self._work, Generator):
             self._work.close()
-        self._work = getattr(self, f"_{work}")(**arguments)
+        works: dict[str, Callable[..., Iterator[Any]]] = {
+            "quantize": self._quantize,
+            "score": self._score,
+            "time": self._time,
+        }
+        self._work = works[work](**arguments)
 
     def draw(self) -> Any:
         """The work's next result; None at its end."""
@@ -106,7 +109,7 @@ class Agent:
                 step()
             tables = {"variants": run.table("variants"), "conversion": run.records("conversion")}
             yield {
-                "manifest": as_on_driver(run.manifest, parcels),
+                "manifest": as_on_driver(run.info.dump(), parcels),
                 **{name: rows.map(as_on_driver, parcels=parcels) for name, rows in tables.items()},
             }
 
@@ -124,24 +127,17 @@ class Agent:
 
     def _score(
         self, study: Study, parcels: Parcels, variant: str, keys: dict[str, str], batches: list[Batch]
-    ) -> Iterator[Any]:
-        """Yields each batch's rows, then the runtime's notes."""
-        build, options = self._build(study, parcels, variant, keys[variant]), batches[0].options
+    ) -> Iterator[Computed]:
+        """The batches are of one method."""
+        build, reference = self._build(study, parcels, variant, keys[variant]), str(study.reference)
         with host.cpu_turn(alone=False):
-            if options.get("states"):
-                options = options | {"states": cache_dir("states") / options["states"].name}
-                batches = [batch._replace(options=options) for batch in batches]
-                # The reference's distributions stay on the node that made them, so another makes them anew.
-                states, reference = ReferenceStates(options["states"]), str(study.reference)
-                lacking = [
-                    batch._replace(options=options | {"is_reference": True})
-                    for batch in batches
-                    if not all(states.has(window) for _, window in batch.inputs)
-                ]
-                if lacking and not options["is_reference"]:
+            # The reference's files stay on the node that made them, so another makes them anew.
+            if first := batches[0].method.reads_files_of:
+                lacking = [Batch(first, batch.inputs) for batch in batches if first.lacks(batch.inputs)]
+                if lacking:
                     theirs = self._build(study, parcels, reference, keys[reference])
-                    list(worker.stream(_SCORE, target=theirs, batches=lacking))
-            yield from worker.stream(_SCORE, target=build, batches=batches)
+                    list(worker.stream(SCORE, target=theirs, batches=lacking))
+            yield from worker.stream(SCORE, target=build, batches=batches)
 
     def _time(
         self, study: Study, parcels: Parcels, files: dict[str, bytes], prompts: ReferenceSet | None
@@ -152,13 +148,11 @@ class Agent:
             for name, content in files.items():
                 (run.path / name).parent.mkdir(parents=True, exist_ok=True)
                 (run.path / name).write_bytes(content)
-            entries = run.manifest["variants"]
-            for name, entry in entries.items():
-                if "build" in entry:
-                    here = self._build(study, parcels, name, entry["build"]["key"])
-                    entry["build"] = here.dump()
+            entries = {name: entry.dump() for name, entry in run.info.variants.items()}
+            for name, key in run.info.build_keys.items():
+                entries[name]["build"] = self._build(study, parcels, name, key).dump()
             run.update_manifest(variants=entries)
-            local = study.model_copy(update={"variants": [v for v in study.variants if not v.endpoint]})
+            local = study.model_copy(update={"variants": [v for v in study.variants if not v.remote]})
             sent = {file: file.stat().st_mtime_ns for file in run.work.glob("speed/*.json")}
             timing = pool.submit(run_benchmark, local, run, prompts)
             while True:

@@ -9,12 +9,13 @@ from typing import Any
 from evalkit.core.errors import InputError, StageError, suggest
 from evalkit.core.files import digest
 from evalkit.run import Run
+from evalkit.run.manifest import NodeEntry
 from evalkit.stages.cost import check_offers
 from evalkit.study import Study, build_study
 from evalkit.study.nodes import NodeKind
 from evalkit.workflows.check import Checked
 from evalkit.workflows.cluster import pool as pools
-from evalkit.workflows.cluster.pool import Node, Pool
+from evalkit.workflows.cluster.pool import Pool, RayNode
 from evalkit.workflows.merge import priced
 from evalkit.workflows.run_setup import settle
 from evalkit.workflows.study_request import StudyRequest
@@ -22,7 +23,7 @@ from evalkit.workflows.study_request import StudyRequest
 _GREETING_S = 30.0  # how long a kind that has a node waits for its others
 
 
-def _hardware(node: Node) -> str:
+def _hardware(node: RayNode) -> str:
     hardware = node.facts["hardware"]
     return ", ".join(filter(None, [hardware["cpu"], f"{hardware['cores']} cores", hardware["gpu"]]))
 
@@ -39,14 +40,14 @@ class Kind:
     def name(self) -> str:
         return self.study.machine.name
 
-    def claims(self, node: Node) -> bool:
+    def claims(self, node: RayNode) -> bool:
         return self.resource is None or self.resource in node.resources
 
-    def scores_on(self, node: Node) -> bool:
+    def scores_on(self, node: RayNode) -> bool:
         """Quality belongs to a build and a device, so any node that has the same ones will do."""
         return node.keys[self.name] == self.keys
 
-    def is_timed_on(self, node: Node) -> bool:
+    def is_timed_on(self, node: RayNode) -> bool:
         return self.claims(node) and self.scores_on(node) and _hardware(node) == self.hardware
 
 
@@ -54,7 +55,7 @@ def _variants_on(study: Study, kind: NodeKind, first: bool) -> list[dict[str, An
     """A variant follows the kind's device unless it has one of its own. Endpoints go with the first kind."""
     device, entries = kind.device or study.device, []
     for variant in study.variants:
-        if variant.endpoint:
+        if variant.remote:
             entries += [variant.dump()] * first
         elif variant.device in (study.device, device) or variant.name == study.reference:
             layers = None if device == "cpu" else variant.gpu_layers
@@ -64,9 +65,9 @@ def _variants_on(study: Study, kind: NodeKind, first: bool) -> list[dict[str, An
 
 def kind_studies(study: Study) -> list[tuple[Study, str | None]]:
     """Each kind's study, and its Ray resource. Without `nodes`, every node is the study's `machine`."""
-    if all(variant.endpoint for variant in study.variants):
+    if all(variant.remote for variant in study.variants):
         raise InputError("--ray: the study loads no model, so there is nothing to spread. Leave it out.")
-    if len(study.nodes) > 1 and study.variant(str(study.reference)).endpoint:
+    if len(study.nodes) > 1 and study.variant(str(study.reference)).remote:
         raise InputError("nodes: each kind scores the reference for itself, so it cannot be an endpoint.")
     for server, inside in product(study.variants, repeat=2):
         if f"{{{inside.name}}}" in " ".join(server.launch or ()):
@@ -102,7 +103,7 @@ def open_kinds(run: Run, request: StudyRequest, checked: Checked) -> list[Kind]:
 def survey(pool: Pool, kinds: list[Kind]) -> None:
     """Settle each kind's hardware and builds from its nodes."""
     for kind in kinds:
-        local = (variant for variant in kind.study.variants if not variant.endpoint)
+        local = (variant for variant in kind.study.variants if not variant.remote)
         pool.builds[kind.name] = [(each.runtime, str(each.device), each.precision or "") for each in local]
     pool.refresh()
     offered = {name for node in pool.nodes.values() for name in node.resources}
@@ -142,16 +143,16 @@ def _identify(kind: Kind, pool: Pool) -> None:
             "List each kind under 'nodes', with a Ray resource that only its nodes have."
         )
     builds = Counter(tuple(node.keys[kind.name]) for node in nodes)
-    earlier = run.manifest.get("node", {})
+    earlier = run.info.node or NodeEntry(keys=[], hardware="")
     kind.hardware = found[0]
-    kind.keys = list(max(builds, key=lambda keys: (list(keys) == earlier.get("keys"), builds[keys], keys)))
+    kind.keys = list(max(builds, key=lambda keys: (list(keys) == earlier.keys, builds[keys], keys)))
     for node in nodes:
         if not kind.scores_on(node):
             pool.display.say(f"Warning: node {node.name} has another build of a runtime, so it is left out.")
-    if earlier.get("keys") != kind.keys:
+    if earlier.keys != kind.keys:
         for stage in ("quantize", "quality", "speed"):
             run.discard(stage)
-    if earlier.get("hardware") != kind.hardware:
+    if earlier.hardware != kind.hardware:
         run.discard("speed")
     facts = next(filter(kind.is_timed_on, nodes)).facts
     run.update_manifest(

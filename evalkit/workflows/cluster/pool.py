@@ -29,7 +29,7 @@ class Lost(Exception):
     """The node, or evalkit's process on it, has gone."""
 
 
-class Node:
+class RayNode:
     def __init__(self, entry: dict[str, Any]) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -89,10 +89,10 @@ def _stop(reason: str) -> None:
 
 
 @dataclass(eq=False)
-class Job:
+class NodeJob:
     what: str
-    suits: Callable[[Node], bool]
-    work: Callable[[Node], object]  # called again, on another node, if its node is lost
+    suits: Callable[[RayNode], bool]
+    work: Callable[[RayNode], object]  # called again, on another node, if its node is lost
     home: str | None = None  # the node that would have least to do for it
     give_up: Callable[[str], object] = _stop  # when every node that suits it has turned out unfit
     unfit: dict[str, str] = field(default_factory=dict)  # by node: why
@@ -101,12 +101,12 @@ class Job:
 class Pool:
     def __init__(self, display: Display) -> None:
         self.display, self.parcels = display, Parcels()
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, RayNode] = {}
         self.builds: dict[str, list[tuple[str, str, str]]] = {}  # by kind: runtime, device and precision
         self._starts = Counter[str]()
 
     @property
-    def ready(self) -> list[Node]:
+    def ready(self) -> list[RayNode]:
         return [node for node in self.nodes.values() if node.facts]
 
     def refresh(self) -> None:
@@ -125,9 +125,9 @@ class Pool:
         for name, entry in alive.items():
             if name not in self.nodes and self._starts[name] < _ATTEMPTS:
                 self._starts[name] += 1
-                self.nodes[name] = Node(entry)
+                self.nodes[name] = RayNode(entry)
 
-    def _welcome(self, node: Node) -> None:
+    def _welcome(self, node: RayNode) -> None:
         try:
             facts = node.result(node.greeting)
             if (theirs := facts["versions"].get(_PACKAGE)) != (ours := versions().get(_PACKAGE)):
@@ -138,18 +138,18 @@ class Pool:
         except Lost as error:
             self.drop(node, str(error))
 
-    def drop(self, node: Node, why: str) -> None:
+    def drop(self, node: RayNode, why: str) -> None:
         import ray
 
         if self.nodes.get(node.id) is node:
             ray.kill(self.nodes.pop(node.id).agent)
             self.display.say(f"  Lost node {node.name}, so another does its work: {why}")
 
-    def run(self, jobs: Sequence[Job], tick: Callable[[], object] = lambda: None) -> None:
+    def run(self, jobs: Sequence[NodeJob], tick: Callable[[], object] = lambda: None) -> None:
         """Each node takes one job at a time, since one worker uses all its cores."""
         import ray
 
-        waiting, running = list(jobs), dict[Future[object], tuple[Job, Node]]()
+        waiting, running = list(jobs), dict[Future[object], tuple[NodeJob, RayNode]]()
         with ThreadPoolExecutor(1024) as threads:
             try:
                 active_at = time.monotonic()
@@ -172,11 +172,11 @@ class Pool:
                     ray.kill(node.agent)
 
     @staticmethod
-    def _next_job(node: Node, waiting: list[Job]) -> Job | None:
+    def _next_job(node: RayNode, waiting: list[NodeJob]) -> NodeJob | None:
         possible = (job for job in waiting if job.suits(node) and node.id not in job.unfit)
         return min(possible, key=lambda job: (job.home != node.id, job.home is not None), default=None)
 
-    def _settle(self, future: Future[object], job: Job, node: Node, waiting: list[Job]) -> None:
+    def _settle(self, future: Future[object], job: NodeJob, node: RayNode, waiting: list[NodeJob]) -> None:
         try:
             future.result()
         except Lost as error:
@@ -189,7 +189,7 @@ class Pool:
             else:
                 waiting.insert(0, job)
 
-    def _wait_for_node(self, waiting: list[Job], waited_s: float) -> None:
+    def _wait_for_node(self, waiting: list[NodeJob], waited_s: float) -> None:
         if waited_s > PATIENCE_S:
             raise StageError(
                 f"No node is left for {waiting[0].what}. Add one like the one that was lost; "

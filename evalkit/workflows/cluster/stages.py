@@ -8,13 +8,13 @@ import pandas as pd
 
 from evalkit.core.files import atomic
 from evalkit.core.progress import progress
-from evalkit.inputs.items import ReferenceSet
+from evalkit.inputs.sets import ReferenceSet
 from evalkit.run import Note, Run, failures
 from evalkit.stages.speed import own_prompts
 from evalkit.workflows.check import Checked, token_prices
 from evalkit.workflows.cluster.agent import Timed, run_benchmark
 from evalkit.workflows.cluster.kinds import Kind
-from evalkit.workflows.cluster.pool import Job, Node, Pool
+from evalkit.workflows.cluster.pool import NodeJob, Pool, RayNode
 from evalkit.workflows.merge import stacked
 
 _FOR_TIMING = (
@@ -25,30 +25,27 @@ _FOR_TIMING = (
 )
 
 
-def build_keys(run: Run) -> dict[str, str]:
-    entries = run.manifest.get("variants", {})
-    return {name: entry["build"]["key"] for name, entry in entries.items() if "build" in entry}
-
-
 def quantize(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
     """One node of each kind builds every variant and checks it. Others build what they come to need."""
     prices = token_prices(checked.study)
 
-    def build(kind: Kind, node: Node) -> None:
+    def build(kind: Kind, node: RayNode) -> None:
         with progress(f"Building on {kind.name}"):
             (built,) = node.work("quantize", pool.parcels, study=kind.study, prices=prices)
-        run, manifest, before = kind.run, built["manifest"], build_keys(kind.run)
+        run, manifest, before = kind.run, built["manifest"], kind.run.info.build_keys
         failures.remember(run)
         run.discard("quantize")  # the table comes last, so that a break leaves the stage to be done
         run.update_manifest(models=manifest["models"], variants=manifest["variants"])
-        if build_keys(run) != before:
+        if run.info.build_keys != before:
             run.discard("quality")
             run.discard("speed")
         run.set_notes("quantize", (Note(**note) for note in manifest["notes"]["quantize"]))
         run.write_records("conversion", built["conversion"])
         failures.write_variants(run, built["variants"])
 
-    pool.run([Job(f"building on '{kind.name}'", kind.is_timed_on, partial(build, kind)) for kind in kinds])
+    pool.run(
+        [NodeJob(f"building on '{kind.name}'", kind.is_timed_on, partial(build, kind)) for kind in kinds]
+    )
 
 
 def time(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
@@ -58,7 +55,7 @@ def time(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
     boxes = defaultdict[str, threading.Lock](threading.Lock)  # Ray nodes on one machine take turns
     results: dict[Kind, Timed] = {}
 
-    def measure(kind: Kind, node: Node) -> None:
+    def measure(kind: Kind, node: RayNode) -> None:
         folder = kind.run.path
         found = (file for pattern in _FOR_TIMING for file in folder.glob(pattern))
         files = {str(file.relative_to(folder)): file.read_bytes() for file in found}
@@ -72,14 +69,16 @@ def time(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
                     with atomic(folder / name) as partial_file:
                         partial_file.write_bytes(content)
 
-    pool.run([Job(f"timing on '{kind.name}'", kind.is_timed_on, partial(measure, kind)) for kind in kinds])
+    pool.run(
+        [NodeJob(f"timing on '{kind.name}'", kind.is_timed_on, partial(measure, kind)) for kind in kinds]
+    )
     for kind in kinds:
         _time_endpoints(kind, results[kind], prompts)
 
 
 def _time_endpoints(kind: Kind, local: Timed, prompts: ReferenceSet | None) -> None:
     """From the driver, so that API keys and launched servers stay where the user put them."""
-    if not (endpoints := [variant for variant in kind.study.variants if variant.endpoint]):
+    if not (endpoints := [variant for variant in kind.study.variants if variant.remote]):
         return
     remote = run_benchmark(kind.study.model_copy(update={"variants": endpoints}), kind.run, prompts)
     theirs = local.variants["variant"].isin([variant.name for variant in endpoints])

@@ -12,7 +12,7 @@ Verdict = Literal["regression", "not confirmed", "not compared", "better", "chan
 
 
 @dataclass(frozen=True)
-class Change:
+class RunChange:
     area: Area
     verdict: Verdict
     text: str
@@ -31,7 +31,7 @@ class Change:
 class Difference(NamedTuple):
     """A change that is still to be judged. Its figures are on one scale, on which more is worse."""
 
-    change: Change
+    change: RunChange
     loss: float
     error: float  # the standard error of `loss`; NaN where it is unknown
     freedom: float
@@ -40,7 +40,7 @@ class Difference(NamedTuple):
     sample: str = ""  # what it was taken on; there, the very same loss and error are the same test over again
 
 
-def judge(differences: Sequence[Difference]) -> list[Change]:
+def judge(differences: Sequence[Difference]) -> list[RunChange]:
     """One family of comparisons, which share a 2.5% chance of a false alarm among them (Bonferroni).
 
     Figures that did not move at all could not have raised one, so they take no share. Nor do repeats.
@@ -68,7 +68,7 @@ def judge(differences: Sequence[Difference]) -> list[Change]:
     return judged
 
 
-def confirmed(changes: Iterable[Change], first: "Comparison | None", area: Area) -> list[Change]:
+def confirmed(changes: Iterable[RunChange], first: "Comparison | None", area: Area) -> list[RunChange]:
     """After a second measurement, a regression that noise could cause stands only if both showed it."""
     changes = list(changes)
     if first is None:
@@ -87,7 +87,7 @@ def confirmed(changes: Iterable[Change], first: "Comparison | None", area: Area)
     return settled + [_unconfirmed(each, "A second") for each in suspects if each.variant not in now]
 
 
-def _unconfirmed(change: Change, which: str) -> Change:
+def _unconfirmed(change: RunChange, which: str) -> RunChange:
     return replace(
         change, verdict="not confirmed", text=f"{change.text} {which} measurement did not show it."
     )
@@ -101,7 +101,7 @@ def _listed(words: Sequence[str]) -> str:
 class Comparison:
     old: str  # the two run folders
     new: str
-    changes: list[Change]
+    changes: list[RunChange]
     notes: list[str] = field(default_factory=list)  # on what was compared, such as that a side is a what-if
 
     @property
@@ -109,7 +109,7 @@ class Comparison:
         return all(change.verdict == "not compared" or change.area == "materials" for change in self.changes)
 
     @property
-    def regressions(self) -> list[Change]:
+    def regressions(self) -> list[RunChange]:
         return [change for change in self.changes if change.verdict == "regression"]
 
     @property
@@ -131,5 +131,5 @@ class Comparison:
 
     @classmethod
     def restore(cls, dumped: dict[str, Any]) -> "Comparison":
-        changes = [Change(**change) for change in dumped["changes"]]
+        changes = [RunChange(**change) for change in dumped["changes"]]
         return cls(dumped["old"], dumped["new"], changes, dumped.get("notes", []))

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from evalkit.run import TABLES, Run
+from evalkit.run.manifest import VariantEntry
 from evalkit.study import stored_study
+from evalkit.study.sets import metric_of
 from evalkit.workflows.as_run import own_result
 
 _CHOOSING_ITEMS = {"name", "path", "limit", "order", "metrics"}  # no item's result depends on these
@@ -22,7 +24,7 @@ class Side:
     def __init__(self, run: Run, *, as_run: bool = False) -> None:
         """With `as_run`, what a later `decide` changed is left aside."""
         decided = own_result(run) if as_run else run
-        self.run, self.study, self.manifest = run, stored_study(decided), decided.manifest
+        self.run, self.study, self.info = run, stored_study(decided), decided.info
         self.tables = {name: (decided if name in ("gates", "cost") else run).table(name) for name in TABLES}
         self.decision = decided.decision
         self.variants: dict[Place, dict[str, Any]] = {
@@ -44,22 +46,21 @@ class Side:
             return frame
         return frame[(frame["variant"] == place.variant) & (frame["machine"] == place.machine)]
 
-    def entry(self, variant: str | None) -> dict[str, Any]:
-        return dict(self.manifest.get("variants", {}).get(variant, {}))
+    def entry(self, variant: str | None) -> VariantEntry:
+        return self.info.variants.get(variant or "", VariantEntry())
 
     def content(self, variant: str | None) -> tuple[Any, ...]:
         """What is run, whatever it is called and wherever it runs."""
         entry = self.entry(variant)
-        build = entry.get("build", {})
-        return entry.get("sha256") or entry.get("model"), build.get("precision"), build.get("kv_cache")
+        return entry.sha256 or entry.model, entry.build and (entry.build.precision, entry.build.kv_cache)
 
     def data(self, name: str) -> dict[str, Any]:
         """All that an item's result depends on, apart from the variant. Empty for a set that was not scored."""
         spec = next((spec for spec in self.study.sets if spec.name == name), None)
-        if spec is None or name not in self.manifest.get("data", {}):
+        if spec is None or name not in self.info.data:
             return {}
         examples = (self.study.seed, spec.order) if spec.few_shot else None
-        content = self.manifest["data"][name]["sha256"]
+        content = self.info.data[name].sha256
         return {"content": content, **spec.model_dump(exclude=_CHOOSING_ITEMS), "examples": examples}
 
     def material(self, name: str) -> dict[str, Any]:
@@ -68,7 +69,10 @@ class Side:
 
     def reads_windows(self, name: str) -> bool:
         quality = self.tables["quality"]
-        return bool(((quality["set"] == name) & (quality["metric"] == "bits_per_byte")).any())
+        return any(
+            metric_of(each).counted_in == "window"
+            for each in set(quality.loc[quality["set"] == name, "metric"])
+        )
 
     def sample(self, name: str) -> tuple[Any, ...]:
         """Which of a set's items were scored."""
@@ -80,7 +84,7 @@ class Side:
         """What the timed requests were drawn from."""
         workload = self.study.workload
         prompts = self.material(workload.prompts) if workload.prompts else None
-        log = self.manifest.get("traffic", {}).get("sha256")
+        log = self.info.traffic.sha256
         return workload.input_tokens, workload.output_tokens, prompts, log, workload.columns, workload.lengths
 
     def candidate(self, name: str | None) -> dict[str, Any]:
@@ -128,7 +132,7 @@ def pair_up(old: Side, new: Side, same_question: bool) -> list[Pair]:
 
 
 def is_same_variant(old: Side, new: Side, before: str, after: str) -> bool:
-    renamed = bool(old.entry(before)) and old.content(before) == new.content(after)
+    renamed = bool(old.entry(before).dump()) and old.content(before) == new.content(after)
     return before == after or renamed
 
 

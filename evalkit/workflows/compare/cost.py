@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from evalkit.core.units import show_usd
-from evalkit.workflows.compare.changes import Change
+from evalkit.workflows.compare.changes import RunChange
 from evalkit.workflows.compare.compared_run import Side, is_same_variant
 
 LEAST_RISE = 0.25
@@ -34,11 +34,11 @@ def question_differences(old: Side, new: Side) -> list[str]:
     return keys
 
 
-def compare_cost(old: Side, new: Side, measured: list[Change]) -> list[Change]:
+def compare_cost(old: Side, new: Side, measured: list[RunChange]) -> list[RunChange]:
     """`measured` is what was found in quality and speed."""
     if not (old.decision and new.decision):
         return [
-            Change("cost", "not compared", f"The {'new' if old.decision else 'old'} run has no decision.")
+            RunChange("cost", "not compared", f"The {'new' if old.decision else 'old'} run has no decision.")
         ]
     before, after = old.winner, new.winner
     usd = [row.get("usd_per_month", nan) for row in (before, after)]
@@ -46,7 +46,7 @@ def compare_cost(old: Side, new: Side, measured: list[Change]) -> list[Change]:
     text = f"The recommendation went from {_answer(before)} to {_answer(after)}."
     if _answer(before) == _answer(after):
         text = f"The recommendation is still {_answer(after)}."
-    change = Change("cost", "changed", text, "", "usd_per_month", known[0], known[1])
+    change = RunChange("cost", "changed", text, "", "usd_per_month", known[0], known[1])
     if keys := question_differences(old, new):
         return [replace(change, verdict="not compared", text=f"{text} The runs differ in {', '.join(keys)}.")]
     if _answer(before) == _answer(after):
@@ -67,7 +67,7 @@ def _answer(winner: Row) -> str:
     return winner["candidate"] + (f" at {show_usd(usd)} a month" if isfinite(usd) else "")
 
 
-def _worse(change: Change, old: Side, new: Side, measured: list[Change]) -> Change:
+def _worse(change: RunChange, old: Side, new: Side, measured: list[RunChange]) -> RunChange:
     before, now = old.winner, _same_candidate(old, new)
     name, noise_from = before["candidate"], ""
     if not now:
@@ -110,7 +110,7 @@ def _unit_price(row: Row) -> float:
     return float(row["usd_per_month"] / hours if hours > 0 else row["usd_per_month"])
 
 
-def _other_candidates(old: Side, new: Side) -> list[Change]:
+def _other_candidates(old: Side, new: Side) -> list[RunChange]:
     changes = []
     for after in new.tables["cost"].to_dict("records"):
         name = after["candidate"]
@@ -122,4 +122,4 @@ def _other_candidates(old: Side, new: Side) -> list[Change]:
         wins_both = name == old.winner.get("candidate") == new.winner.get("candidate")
         if abs(now - was) > 0.05 * was and not wins_both:
             changes.append(f"{name} went from {show_usd(was)} to {show_usd(now)} a month.")
-    return [Change("cost", "changed", text) for text in changes]
+    return [RunChange("cost", "changed", text) for text in changes]

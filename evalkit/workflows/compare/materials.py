@@ -4,33 +4,34 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalkit.core.units import show_bytes
-from evalkit.workflows.compare.changes import Change
+from evalkit.workflows.compare.changes import RunChange
 from evalkit.workflows.compare.compared_run import Side
 
 _SETTINGS = ("speed", "machine", "workload", "slo", "availability")
 _PLAIN_SETTINGS = ("reference", "seed", "max_utilization", "routing", "self_hosted_only")
 
 
-def compare_materials(old: Side, new: Side) -> list[Change]:
-    return [Change("materials", "changed", text) for text in _differences(_bill(old), _bill(new), ())]
+def compare_materials(old: Side, new: Side) -> list[RunChange]:
+    return [RunChange("materials", "changed", text) for text in _differences(_bill(old), _bill(new), ())]
 
 
 def _bill(side: Side) -> dict[str, Any]:
-    manifest, study = side.manifest, side.study.dump()
+    info, study = side.info, side.study.dump()
     bill = {f"variant {variant.name}": _variant(side, variant.name) for variant in side.study.variants}
-    for name, model in manifest.get("models", {}).items():
-        bill[f"model {name}"] = {key: _short(model.get(key)) for key in ("sha256", "commit")}
+    for name, model in info.models.items():
+        bill[f"model {name}"] = {"sha256": _short(model.sha256), "commit": _short(model.commit)}
     for spec in side.study.sets:
-        content = manifest.get("data", {}).get(spec.name, {}).get("sha256")
+        content = info.data[spec.name].sha256 if spec.name in info.data else None
         bill[f"set {spec.name}"] = spec.model_dump(exclude={"name", "path"}) | {"sha256": _short(content)}
-    for part in ("hardware", "versions"):
-        for machine, entries in manifest.get(part, {}).items():
-            bill[part if len(manifest[part]) == 1 else f"{part} of {machine}"] = entries
+    hardware = {machine: each.dump() for machine, each in info.hardware.items()}
+    for part, machines in (("hardware", hardware), ("versions", info.versions)):
+        for machine, entries in machines.items():
+            bill[part if len(machines) == 1 else f"{part} of {machine}"] = entries
     settings = {key: study.get(key, {}) for key in _SETTINGS}
     settings |= {key: getattr(side.study, key) for key in _PLAIN_SETTINGS}
     settings["offers"] = {offer.name: offer.dump() for offer in side.study.offers}
     settings["gates"] = "; ".join(f"{gate.metric} on {gate.set} {gate.rule}" for gate in side.study.gates)
-    settings["workload"] = {**settings["workload"], "log": _short(manifest.get("traffic", {}).get("sha256"))}
+    settings["workload"] = {**settings["workload"], "log": _short(info.traffic.sha256)}
     return bill | settings
 
 
@@ -47,8 +48,10 @@ def _variant(side: Side, name: str) -> dict[str, Any]:
         "launch",
         "extra_body",
     }
-    build = _short(entry.get("build", {}).get("key"))  # it also follows the runtime's libraries and the CPU
-    return variant.model_dump(include=keys) | {"sha256": _short(entry.get("sha256")), "build": build}
+    build = (
+        _short(entry.build.key) if entry.build else None
+    )  # it follows the runtime's libraries and the CPU too
+    return variant.model_dump(include=keys) | {"sha256": _short(entry.sha256), "build": build}
 
 
 def _short(sha256: str | None) -> str | None:

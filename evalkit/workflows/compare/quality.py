@@ -1,46 +1,160 @@
 """What changed in quality: on the same items, however they were asked, and in the gates' verdicts."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from math import hypot, inf, isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
+from evalkit.core.stats import unseen_share
 from evalkit.core.stats.interval import student_t
 from evalkit.core.units import show_number
 from evalkit.stages.quality import gates as gating
-from evalkit.stages.quality.summary import NOT_FINITE
-from evalkit.study.sets import EVALUATE_PREFIX, LOWER_IS_BETTER, Gate
-from evalkit.workflows.compare.changes import Change, Difference, judge
+from evalkit.study.sets import Gate, metric_of, task_of
+from evalkit.tasks.metric import NOT_FINITE, Metric, SharedItems, Shift
+from evalkit.workflows.compare.changes import Difference, RunChange, judge
 from evalkit.workflows.compare.compared_run import Pair, Side
-from evalkit.workflows.compare.paired import Shift, paired_shift
-from evalkit.workflows.compare.sets import Scores, SetPair, pair_sets
 
-# The least change that matters. Each is above what another CPU or build of the runtime does to a variant.
-LEAST_SCORE = 0.02
-LEAST = {"kl_divergence": 0.01, "top1_agreement": 0.03, "cosine_to_reference": 0.002}
-LEAST_RELATIVE = {"perplexity": 0.02, "bits_per_byte": 0.01}
-# These repeat what others say, and would only use up the allowance. A gate on one still counts.
-_ECHOES = ("kl_divergence_p99", "flip_rate", "flips_to_wrong", "flips_to_right")
-_OF_THE_REFERENCE = ("kl_divergence", "top1_agreement", "cosine_to_reference", "ndcg_at_10_reference_index")
+Row = dict[str, Any]
 
 
-def compare_quality(old: Side, new: Side, pairs: list[Pair]) -> list[Change]:
+class SetPair(NamedTuple):
+    old: str
+    new: str
+    differences: list[str]  # in what an item's result depends on, such as the template
+    obstacle: str = ""  # why nothing on it compares
+
+    @property
+    def same_file(self) -> bool:
+        return "content" not in self.differences
+
+
+def pair_sets(old: Side, new: Side) -> Iterator[SetPair]:
+    """By name, and by content if renamed."""
+    olds, news = ([spec.name for spec in side.study.sets] for side in (old, new))
+    gone = [name for name in olds if name not in news]
+    for name in news:
+        same = (each for each in gone if old.material(each) and old.material(each) == new.material(name))
+        before = name if name in olds else next(same, name)
+        gone = [each for each in gone if each != before]
+        yield _paired(old, new, before, name)
+    yield from (_paired(old, new, name, name) for name in gone)
+
+
+def _paired(old: Side, new: Side, first: str, second: str) -> SetPair:
+    before, after = old.data(first), new.data(second)
+    if not (before and after):
+        return SetPair(first, second, [], f"it was not scored in the {'new' if before else 'old'} run.")
+    keys = [key for key in before if before[key] != after[key]]
+    # A window has no text of its own to be known by, and a query's score depends on the whole corpus.
+    itemized = not (task_of(after["kind"]).has_corpus or new.reads_windows(second))
+    if {"kind", "window"} & set(keys) or ("content" in keys and not itemized):
+        return SetPair(first, second, keys, f"the runs differ in its {', '.join(keys)}.")
+    return SetPair(first, second, keys)
+
+
+class Scores:
+    """One pair of variants on one pair of sets."""
+
+    def __init__(self, old: Side, new: Side, pair: Pair, sets: SetPair) -> None:
+        self.old, self.new, self.pair, self.sets = old, new, pair, sets
+        sides = ((old, pair.old, sets.old), (new, pair.new, sets.new))
+        self.before, self.after = (
+            {row["metric"]: row for row in _on(side.rows("quality", place), name).to_dict("records")}
+            for side, place, name in sides
+        )
+        self.records = [_on(side.rows(side.items, place), name) for side, place, name in sides]
+        self.items = shared_items(self.records[0], self.records[1], sets.same_file)
+
+    @property
+    def has_common_ground(self) -> bool:
+        return self.sets.same_file or not self.items[0].empty
+
+    @property
+    def same_items(self) -> bool:
+        if all(map(len, self.records)):
+            return all(len(each) == len(self.items[0]) for each in self.records)
+        same_sample = self.old.sample(self.sets.old) == self.new.sample(self.sets.new)
+        return same_sample and not {"content", "few_shot", "examples"} & set(self.sets.differences)
+
+    @cached_property
+    def is_recut(self) -> bool:
+        """Windows go by number, which means the same text only where it was cut at the same places."""
+        before, after = self.items
+        if not (self.new.reads_windows(self.sets.new) and "tokens" in before):
+            return False
+        ours = self.old.entry(self.pair.old.variant).tokenizer
+        theirs = self.new.entry(self.pair.new.variant).tokenizer
+        if ours and theirs and ours.sha256 == theirs.sha256:
+            return False
+        return not all((before[size] == after[size]).all() for size in ("tokens", "bytes"))
+
+    @cached_property
+    def has_unknown_groups(self) -> bool:
+        """Older records do not name groups, but the tabled allowance for unseen items betrays that there are some."""
+        rows = (row for side in (self.before, self.after) for row in side.values())
+        return "group" not in self.items[0] and any(map(_is_grouped, rows))
+
+
+def _on(rows: pd.DataFrame, name: str) -> pd.DataFrame:
+    return rows[rows["set"] == name] if len(rows) else rows
+
+
+def shared_items(old: pd.DataFrame, new: pd.DataFrame, same_file: bool) -> SharedItems:
+    """Row for row, without the columns that only other sets or variants fill.
+
+    In an edited file, an item is known by its text and its answer. Where every id still has the same answer,
+    only the wording has changed, and the ids hold.
+    """
+    if old.empty or new.empty:
+        return SharedItems(pd.DataFrame(), pd.DataFrame())
+    old, new = (side.dropna(axis=1, how="all") for side in (old, new))
+    by_id = _aligned(old, new, ["item"])
+    if same_file:
+        return by_id
+    by_text = _aligned(old, new, ["prompt", "expected"])
+    before, after = (side["expected"] for side in by_id)
+    reworded = before.equals(after) and before.nunique() > 1 and len(before) > max(len(old), len(new)) / 2
+    return by_id if reworded and len(before) > len(by_text[0]) else by_text
+
+
+def _aligned(old: pd.DataFrame, new: pd.DataFrame, keys: list[str]) -> SharedItems:
+    old, new = (
+        side.set_index([*(side[key] for key in keys), side.groupby(keys).cumcount()]) for side in (old, new)
+    )
+    shared, columns = new.index.intersection(old.index), old.columns.intersection(new.columns)
+    # A run from before groups were kept takes the other's.
+    known = next((side for side in (new, old) if "group" in side), None)
+    groups = {} if known is None else {"group": known.loc[shared, "group"]}
+    before, after = (side.loc[shared, columns].assign(**groups).reset_index(drop=True) for side in (old, new))
+    return SharedItems(before, after)
+
+
+def _is_grouped(row: Row) -> bool:
+    metric = metric_of(row["metric"])
+    if metric.outside or metric.swing_varies or not row["n"] > 0:
+        return False  # on a scale of its own
+    return bool(row.get("unseen", 0) > 1.001 * metric.swing * unseen_share(np.arange(int(row["n"]))))
+
+
+def compare_quality(old: Side, new: Side, pairs: list[Pair]) -> list[RunChange]:
     found = [each for sets in pair_sets(old, new) for each in _on_set(old, new, pairs, sets)]
-    changes = (each for each in found if isinstance(each, Change))
+    changes = (each for each in found if isinstance(each, RunChange))
     return [*judge([each for each in found if isinstance(each, Difference)]), *dict.fromkeys(changes)]
 
 
-def _gap(subject: str, why: str) -> Change:
-    return Change("quality", "not compared", f"{subject}: {why}")
+def _gap(subject: str, why: str) -> RunChange:
+    return RunChange("quality", "not compared", f"{subject}: {why}")
 
 
-def _on_set(old: Side, new: Side, pairs: list[Pair], sets: SetPair) -> Iterator[Difference | Change]:
+def _on_set(old: Side, new: Side, pairs: list[Pair], sets: SetPair) -> Iterator[Difference | RunChange]:
     if sets.obstacle:
         yield _gap(sets.new, sets.obstacle)
         return
-    data = new.manifest["data"][sets.new]
-    if not data["labelled"] and data["kind"] != "text" and set(sets.differences) - {"content"}:
+    data = new.info.data[sets.new]
+    if not data.labelled and task_of(data.kind).has_right_answers and set(sets.differences) - {"content"}:
         yield _gap(
             sets.new, "it has no labels, so a loss from its new prompt that the reference shares cannot show."
         )
@@ -56,58 +170,61 @@ def _on_set(old: Side, new: Side, pairs: list[Pair], sets: SetPair) -> Iterator[
 def _noise_from(new: Side, pair: Pair, of_the_reference: bool) -> str:
     """A model that is run here gives the same results again, and a server may not."""
     involved = (pair.new.variant, new.study.reference if of_the_reference else None)
-    return "quality" if any(each.endpoint and each.name in involved for each in new.study.variants) else ""
+    return "quality" if any(each.remote and each.name in involved for each in new.study.variants) else ""
 
 
-def _figures(scores: Scores) -> Iterator[Difference | Change]:
+def _figures(scores: Scores) -> Iterator[Difference | RunChange]:
     old, new, pair, name = scores.old, scores.new, scores.pair, scores.sets.new
-    for metric, before in scores.before.items():
+    task = task_of(new.info.data[name].kind)
+    for key, before in scores.before.items():
+        metric = task.metric(key) or metric_of(key)
         if pd.isna(before["value"]) or not _is_watched(new, name, metric):
             continue
         relative = _is_of_the_reference(new, name, metric)
-        if metric not in scores.after:
+        if key not in scores.after:
             if new.variants[pair.new]["status"] == "ok":  # or else that is the finding
-                yield _gap(f"{name}, {pair.label}", f"the new run has no {metric}.")
-        elif pd.isna(scores.after[metric]["value"]):
-            yield _lost(pair, name, scores.after[metric])
+                yield _gap(f"{name}, {pair.label}", f"the new run has no {key}.")
+        elif pd.isna(scores.after[key]["value"]):
+            yield _lost(pair, name, scores.after[key])
         elif relative and (pair.old.variant, pair.new.variant) == (old.study.reference, new.study.reference):
             continue  # it is like itself
         elif relative and old.content(old.study.reference) != new.content(new.study.reference):
             yield _gap(name, "the reference is another, so likeness to it does not compare.")
-        elif scores.is_recut and metric != "bits_per_byte":
+        elif scores.is_recut and not metric.any_tokenizer:
             yield _gap(
                 f"{name}, {pair.label}", "its tokens are not the same, so only bits_per_byte compares."
             )
         elif not (shifts := _shifts(scores, metric)):
             why = "the runs scored different items, and it cannot be taken on those that they share."
-            yield _gap(f"{name}, {metric}", why)
+            yield _gap(f"{name}, {key}", why)
         else:
             basis = min(shifts, key=lambda each: shifts[each].error if isfinite(shifts[each].error) else inf)
             yield _difference(scores, metric, shifts[basis], basis, relative)
 
 
-def _shifts(scores: Scores, metric: str) -> dict[str, Shift]:
+def _shifts(scores: Scores, metric: Metric) -> dict[str, Shift]:
     """The sound ways to take the change. Two samples of one file compare also where they hardly overlap."""
-    before, after, items = scores.before[metric], scores.after[metric], scores.items
+    before, after, items = scores.before[metric.name], scores.after[metric.name], scores.items
     # The records hold a retrieval set's queries, and its cosine is of the documents too.
     itemized = before["n"] <= len(scores.records[0]) and not (scores.is_recut or scores.has_unknown_groups)
     shifts = {}
-    if itemized and (shift := paired_shift(metric, *items)):
-        shifts[f"on {len(items[0]):,} shared {'windows' if 'nll' in items[0] else 'items'}"] = shift
-    overlap = len(items[0]) / max(min(map(len, scores.records)), 1)
+    if itemized and metric.paired and len(items.old) and (shift := metric.paired(metric.name, items)):
+        unit = "windows" if scores.new.reads_windows(scores.sets.new) else "items"
+        shifts[f"on {len(items.old):,} shared {unit}"] = shift
+    overlap = len(items.old) / max(min(map(len, scores.records)), 1)
     if (scores.sets.same_file or scores.same_items) and (not shifts or overlap < 0.5):
         shifts["unpaired"] = _unpaired(before, after, scores.same_items)
     return {basis: shift for basis, shift in shifts.items() if isfinite(shift.new - shift.old)}
 
 
-def _difference(scores: Scores, metric: str, shift: Shift, basis: str, relative: bool) -> Difference:
+def _difference(scores: Scores, metric: Metric, shift: Shift, basis: str, relative: bool) -> Difference:
     new, pair, name = scores.new, scores.pair, scores.sets.new
     figures = " to ".join(show_number(value, 4) for value in shift[:2])
     if keys := scores.sets.differences:
         basis += f"; the set differs in {', '.join(keys)}"
-    text = f"{pair.label}: {metric} on {name} went from {figures} ({basis})."
-    change = Change(
-        "quality", "same", text, pair.new.variant, metric, float(shift.old), float(shift.new),
+    text = f"{pair.label}: {metric.name} on {name} went from {figures} ({basis})."
+    change = RunChange(
+        "quality", "same", text, pair.new.variant, metric.name, float(shift.old), float(shift.new),
         _noise_from(new, pair, relative),
     )  # fmt: skip
     loss = (shift.new - shift.old) * (1 if _less_is_better(new, name, metric) else -1)
@@ -115,34 +232,35 @@ def _difference(scores: Scores, metric: str, shift: Shift, basis: str, relative:
     return Difference(change, loss, shift.error, shift.freedom, least, sample=name)
 
 
-def _lost(pair: Pair, name: str, row: dict[str, Any]) -> Change:
+def _lost(pair: Pair, name: str, row: dict[str, Any]) -> RunChange:
     """A figure that only the old run has. A variant that overflows still counts as having run."""
     if row["note"] == NOT_FINITE:
         text = f"{pair.label} no longer has figures on {name}. {NOT_FINITE}"
-        return Change("quality", "regression", text, pair.new.variant)
-    return Change("quality", "not compared", f"{name}, {pair.label}: a figure is now unknown. {row['note']}")
+        return RunChange("quality", "regression", text, pair.new.variant)
+    return RunChange(
+        "quality", "not compared", f"{name}, {pair.label}: a figure is now unknown. {row['note']}"
+    )
 
 
 def _gates_on(side: Side, name: str, metric: str) -> list[Gate]:
     return [gate for gate in side.study.gates if (gate.set, gate.metric) == (name, metric)]
 
 
-def _is_watched(new: Side, name: str, metric: str) -> bool:
-    if metric.startswith(EVALUATE_PREFIX):  # only a gate says which way is better
-        return bool(_gates_on(new, name, metric))
-    return metric not in _ECHOES
+def _is_watched(new: Side, name: str, metric: Metric) -> bool:
+    """Of an outside module, only a gate says which way is better."""
+    return bool(_gates_on(new, name, metric.name)) if metric.outside else metric.watched
 
 
-def _less_is_better(new: Side, name: str, metric: str) -> bool:
-    if metric.startswith(EVALUATE_PREFIX):
-        return any(gate.at_most is not None for gate in _gates_on(new, name, metric))
-    return metric in LOWER_IS_BETTER
+def _less_is_better(new: Side, name: str, metric: Metric) -> bool:
+    if metric.outside:
+        return any(gate.at_most is not None for gate in _gates_on(new, name, metric.name))
+    return metric.lower_is_better
 
 
-def _is_of_the_reference(new: Side, name: str, metric: str) -> bool:
-    data = new.manifest["data"][name]
-    unlabelled_answers = data["kind"] == "generate" and not data["labelled"] and metric != "valid_json"
-    return metric in _OF_THE_REFERENCE or unlabelled_answers
+def _is_of_the_reference(new: Side, name: str, metric: Metric) -> bool:
+    data = new.info.data[name]
+    unlabelled_answers = task_of(data.kind).writes and not data.labelled and not metric.form_only
+    return metric.is_likeness or metric.uses_reference or unlabelled_answers
 
 
 def _unpaired(old: dict[str, Any], new: dict[str, Any], same_items: bool) -> Shift:
@@ -154,17 +272,14 @@ def _unpaired(old: dict[str, Any], new: dict[str, Any], same_items: bool) -> Shi
     return Shift(old["value"], new["value"], hypot(*errors), inf)
 
 
-def _least(new: Side, name: str, metric: str, level: float) -> float:
+def _least(new: Side, name: str, metric: Metric, level: float) -> float:
     """A gate with a narrower margin says that less matters."""
-    least = LEAST.get(metric, LEAST_SCORE * max(abs(level), 1))
-    if metric in LEAST_RELATIVE:
-        least = LEAST_RELATIVE[metric] * level
-    gates = _gates_on(new, name, metric)
+    gates = _gates_on(new, name, metric.name)
     margins = [gate.margin * (abs(level) if gate.relative else 1) for gate in gates if gate.margin]
-    return min([least, *margins])
+    return min([metric.least_that_matters(level), *margins])
 
 
-def _gates(scores: Scores) -> Iterator[Change]:
+def _gates(scores: Scores) -> Iterator[RunChange]:
     """From a pass to a failure, a whole interval has crossed the margin, which needs no further test."""
     new, pair, name = scores.new, scores.pair, scores.sets.new
     rows = [row for row in new.rows("gates", pair.new).to_dict("records") if row["set"] == name]
@@ -172,7 +287,7 @@ def _gates(scores: Scores) -> Iterator[Change]:
         now, was = _verdict(rows, gate), _old_verdict(scores, gate)
         if now and was and was != now:
             text = f"{pair.label}: the gate on {name} ({gate.metric} {gate.rule}) went from {was} to {now}."
-            yield Change(
+            yield RunChange(
                 "quality", "regression" if (was, now) == ("pass", "fail") else "changed", text,
                 pair.new.variant, gate.metric, noise_from=_noise_from(new, pair, True),
             )  # fmt: skip

@@ -12,7 +12,7 @@ import numpy as np
 
 from evalkit.core.stats.interval import student_t
 from evalkit.core.units import show_bytes, show_number
-from evalkit.workflows.compare.changes import Change, Difference, judge
+from evalkit.workflows.compare.changes import Difference, RunChange, judge
 from evalkit.workflows.compare.compared_run import Pair, Place, Side
 
 LEAST_SLOWDOWN = 0.25
@@ -34,15 +34,15 @@ _MEMORIES = {"peak_memory_bytes": "peak memory", "peak_gpu_memory_bytes": "peak 
 Row = dict[str, Any]
 
 
-def compare_speed(old: Side, new: Side, pairs: list[Pair]) -> list[Change]:
+def compare_speed(old: Side, new: Side, pairs: list[Pair]) -> list[RunChange]:
     if not (old.variants or new.variants):
         return []
     if old.tables["speed"].empty or new.tables["speed"].empty:
         which = "old" if old.tables["speed"].empty else "new"
-        return [Change("speed", "not compared", f"The {which} run timed nothing.")]
+        return [RunChange("speed", "not compared", f"The {which} run timed nothing.")]
     if old.request_sizes != new.request_sizes:
         why = "The runs timed different requests: the workload's lengths, log or prompts differ."
-        return [Change("speed", "not compared", why)]
+        return [RunChange("speed", "not compared", why)]
     found = [(pair, difference) for pair in pairs for difference in _differences(old, new, pair)]
     judged = judge([difference for _, difference in found])
     return [
@@ -50,17 +50,17 @@ def compare_speed(old: Side, new: Side, pairs: list[Pair]) -> list[Change]:
     ]
 
 
-def _unless_disturbed(change: Change, old: Side, new: Side, pair: Pair) -> Change:
+def _unless_disturbed(change: RunChange, old: Side, new: Side, pair: Pair) -> RunChange:
     """A slowdown says nothing where other programs took the cores. With other threads or cores, the wait is ours."""
     if change.verdict != "regression" or not change.metric.endswith("_per_s"):
         return change
     sides = ((old, pair.old), (new, pair.new))
     rooms = [
-        (side.manifest.get("hardware", {}).get(place.machine, {}).get("cores"), side.study.speed.threads)
+        ((hardware := side.info.hardware.get(place.machine)) and hardware.cores, side.study.speed.threads)
         for side, place in sides
     ]
     before, after = (_lost_cpu(side, place) for side, place in sides)
-    if rooms[0] != rooms[1] or after - before <= BUSIER or new.study.variant(pair.new.variant).endpoint:
+    if rooms[0] != rooms[1] or after - before <= BUSIER or new.study.variant(pair.new.variant).remote:
         return change
     why = f"The machine was busy: it was kept from the CPU {min(after, 1):.0%} of the time."
     return replace(change, verdict="not compared", text=f"{change.text} {why}")
@@ -92,7 +92,7 @@ def _differences(old: Side, new: Side, pair: Pair) -> Iterator[Difference]:
     for key in [key for key in olds if key in news]:
         (scenario, metric), before, after = key, olds[key], news[key]
         was, now = before["value"], after["value"]
-        change = Change("speed", "same", "", pair.new.variant, f"{scenario} {metric}", was, now, "speed")
+        change = RunChange("speed", "same", "", pair.new.variant, f"{scenario} {metric}", was, now, "speed")
         if key in _RATES and was > 0:
             change = _worded(change, f"{pair.label}: {_RATES[key]}", show_number)
             yield _slowdown(change, before, after)
@@ -105,12 +105,12 @@ def _differences(old: Side, new: Side, pair: Pair) -> Iterator[Difference]:
             yield Difference(replace(change, text=text), now - was, error, inf, LEAST_MORE_ERRORS)
 
 
-def _worded(change: Change, subject: str, show: Callable[[float], str]) -> Change:
+def _worded(change: RunChange, subject: str, show: Callable[[float], str]) -> RunChange:
     was, now = change.old or 0.0, change.new or 0.0
     return replace(change, text=f"{subject} went from {show(was)} to {show(now)} ({now / was - 1:+.0%}).")
 
 
-def _slowdown(change: Change, old: Row, new: Row) -> Difference:
+def _slowdown(change: RunChange, old: Row, new: Row) -> Difference:
     """Three uneven rounds leave room for anything, and half the speed must not hide there.
 
     So a gross change between the fastest rounds counts too: a busy neighbour seldom spoils them all.

@@ -1,16 +1,19 @@
-"""The reference's distributions, kept for the other variants without keeping its logits.
+"""A text's windows in the worker: log-likelihood, and KL divergence over the whole vocabulary.
 
-Its last hidden state is some forty times smaller, and gives the same logits through its output layer,
-which is read from the model's own file. That is tried on real logits first. Where it does not hold (soft
-caps, scaling, a bias, a rounded or quantized layer), the logits themselves are kept.
+The reference's distributions are kept for the other variants without keeping its logits. Its last hidden
+state is some forty times smaller, and gives the same logits through its output layer, which is read from the
+model's own file. That is tried on real logits first. Where it does not hold (soft caps, scaling, a bias, a
+rounded or quantized layer), the logits themselves are kept.
 """
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gguf.constants import GGMLQuantizationType
@@ -18,15 +21,133 @@ from gguf.quants import dequantize
 from numpy.lib.format import write_array_header_1_0
 from numpy.typing import NDArray
 
-from evalkit.core.files import atomic, file_sha256, write_json
+from evalkit.core import host
+from evalkit.core.files import atomic, cache_dir, file_sha256, write_json
 from evalkit.models.checkpoint import safetensors_header
 from evalkit.models.gguf_file import Tensor, read_header
 from evalkit.runtimes.protocols import Floats, Logits
-from evalkit.stages.quality.divergence import measure
+from evalkit.runtimes.runtime import TokenizerFile
+from evalkit.tasks.methods import Method, Row
+
+if TYPE_CHECKING:
+    from evalkit.runtimes.language import LanguageModel
 
 EXACT_ENOUGH = 1e-6  # mean KL divergence of the rebuilt logits from the real ones
 _HELD_BYTES = 2**30
 _SLICE_ROWS = 8192
+_TILE_ROWS = 2  # few enough to stay in the CPU's cache over all the passes
+
+Window = tuple[list[int], str]  # its tokens, and their digest
+
+
+def cut_windows(file: TokenizerFile, text: str, window: int, target: Path) -> None:
+    """As llama-perplexity cuts them. Saves the tokens, and the bytes that each window's scored half covers."""
+    tokenizer = file.load()
+    tokens = np.array(([] if tokenizer.bos is None else [tokenizer.bos]) + tokenizer.encode(text), np.int32)
+    windows = tokens[: len(tokens) // window * window].reshape(-1, window)
+    if tokenizer.bos is not None:
+        windows[:, 0] = tokenizer.bos
+    first = window // 2 + 1
+    lead = max(first - 8, 1)  # decoded with what precedes, since a token's leading space depends on that
+    sizes = [
+        len(tokenizer.decode(row[lead:]).encode()) - len(tokenizer.decode(row[lead:first]).encode())
+        for row in windows.tolist()
+    ]
+    with target.open("wb") as saved:
+        np.savez(saved, tokens=windows, bytes=np.array(sizes, np.int64))
+
+
+@dataclass(frozen=True)
+class ScoreWindows(Method):
+    name = "windows"
+    states: str | None  # the reference's key, where its distributions are kept or compared with
+    is_reference: bool
+
+    def run(self, model: "LanguageModel", inputs: list[Window]) -> list[Row]:
+        return [self._window(model, tokens, name) for tokens, name in inputs]
+
+    @property
+    def leaves_files(self) -> bool:
+        return self.is_reference
+
+    @property
+    def reads_files_of(self) -> Method | None:
+        return replace(self, is_reference=True) if self.states and not self.is_reference else None
+
+    def lacks(self, inputs: Sequence[Window]) -> list[Window]:
+        if not (self.states and self.is_reference):
+            return []
+        states = ReferenceStates(cache_dir("states") / self.states)
+        return [window for window in inputs if not states.has(window[1])]
+
+    @cached_property
+    def _kept(self) -> "ReferenceStates | None":
+        return ReferenceStates(cache_dir("states") / self.states) if self.states else None
+
+    def _window(self, model: "LanguageModel", tokens: list[int], name: str) -> Row:
+        first = len(tokens) // 2
+        targets, parts, done = np.array(tokens[first + 1 :]), [], 0
+        written, compared = (self._kept, None) if self.is_reference else (None, self._kept)
+        with (
+            written.writing(name, len(targets), Path(model.build.path)) if written else nullcontext() as keep
+        ):
+            # The last token is evaluated too, unused: whole batches take llama.cpp's faster kernels.
+            for block in model.logits(tokens, first, hidden=keep is not None):
+                rows = slice(done, done := min(done + len(block.values), len(targets)))
+                if keep:
+                    keep(block)
+                theirs = compared.logits(name, rows) if compared else None
+                parts.append(measure(block.values[: rows.stop - rows.start], targets[rows], theirs))
+        nll, kl, same_top = map(np.concatenate, zip(*parts, strict=True))
+        row: Row = {"tokens": len(targets), "nll": float(nll.sum())}
+        return row | ({"kl": kl.astype(np.float32), "same_top": int(same_top.sum())} if compared else {})
+
+
+class ByPosition(NamedTuple):
+    nll: NDArray[np.float64]
+    kl: NDArray[np.float64]
+    same_top: NDArray[np.bool_]
+
+
+def measure(logits: Floats, targets: NDArray[np.int64], reference: Floats | None = None) -> ByPosition:
+    """Overwrites both arrays of logits."""
+    count = len(logits)
+    result = ByPosition(np.empty(count), np.full(count, np.nan), np.zeros(count, bool))
+
+    def tiles(starts: range) -> None:
+        scratch = np.empty((_TILE_ROWS, logits.shape[1]), np.float32)
+        for start in starts:
+            rows = slice(start, start + _TILE_ROWS)
+            own, weights = logits[rows], scratch[: len(logits[rows])]
+            top, log_total = _shift(own, weights)
+            result.nll[rows] = log_total - own[np.arange(len(own)), targets[rows]]
+            if reference is not None:
+                theirs = reference[rows]
+                their_top, their_log_total = _shift(theirs, weights)
+                gap = _weighted_gap(weights, theirs, own) / np.exp(their_log_total)
+                result.kl[rows] = np.maximum(gap + log_total - their_log_total, 0)
+                result.same_top[rows] = top == their_top
+
+    threads = host.default_threads()
+    lanes = [range(lane * _TILE_ROWS, count, threads * _TILE_ROWS) for lane in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(tiles, lanes))
+    return result
+
+
+def _weighted_gap(weights: Floats, theirs: Floats, own: Floats) -> Floats:
+    """A token that the reference rules out adds nothing, also where its logit is minus infinity."""
+    with np.errstate(invalid="ignore"):
+        gaps = np.subtract(theirs, own, out=theirs)
+        total = np.vecdot(weights, gaps)
+        return np.vecdot(weights, np.where(weights == 0, 0, gaps)) if np.isnan(total).any() else total
+
+
+def _shift(logits: Floats, weights: Floats) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Move each row's peak to zero and fill `weights`; return the peak's place and the log of their sum."""
+    top = logits.argmax(axis=1)
+    logits -= logits[np.arange(len(logits)), top][:, None]
+    return top, np.log(np.exp(logits, out=weights).sum(axis=1).astype(float))
 
 
 class ReferenceStates:

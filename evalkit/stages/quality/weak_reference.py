@@ -1,12 +1,14 @@
 """Whether the reference does a set's task well enough for "no worse than the reference" to mean anything."""
 
+from math import nan
 from typing import NamedTuple
 
 import pandas as pd
 
 from evalkit.core.units import show_number
-from evalkit.stages.quality.measures import UNDEFINED
-from evalkit.study.sets import Gate
+from evalkit.study.sets import Gate, metric_of
+from evalkit.tasks.metric import UNDEFINED, ReferenceRecords
+from evalkit.tasks.task import Task
 
 _FLAWS = {
     "cut_off": (
@@ -22,19 +24,24 @@ _FLAWS = {
         "Check the prompts of {}, or use items that call for different answers",
     ),
 }
-_TRIVIAL = {
-    "accuracy": "guessing or always giving the commonest answer",
-    "macro_f1": "guessing or always giving the commonest answer",
-    "spearman": "chance",
-    "ndcg": "a random ranking",
-    "recall": "a random ranking",
-}
 _SO = "so being as good as the reference shows nothing."
 
 
 class Weakness(NamedTuple):
     reason: str
     cure: str
+
+
+def trivial_figures(task: Task, reference: ReferenceRecords) -> pd.DataFrame:
+    """`trivial` and `flaw`, for the reference's rows of quality.csv on one set.
+
+    They are taken from its item records, so that a run folder which lacks them can be given them.
+    """
+    metrics, labelled = map(task.metric, reference.figures["metric"]), reference.labelled
+    trivial = [
+        each.trivial.score(reference) if labelled and each and each.trivial else nan for each in metrics
+    ]
+    return pd.DataFrame({"trivial": trivial, "flaw": task.flaw(reference)}, reference.figures.index)
 
 
 def weakness(gate: Gate, reference: pd.DataFrame) -> Weakness | None:
@@ -49,10 +56,11 @@ def weakness(gate: Gate, reference: pd.DataFrame) -> Weakness | None:
         found, cure = (text.format(gate.set) for text in _FLAWS[flaw])
         return Weakness(f"{found}, {_SO}", f"{cure}.")
     scored = reference[reference["value"].notna() | (reference["note"] == UNDEFINED)]
-    scored = scored.assign(trivial=scored["trivial"].mask(scored["metric"] == "valid_json", 0))
+    of_form = [metric for metric in scored["metric"] if metric_of(metric).form_only]
+    scored = scored.assign(trivial=scored["trivial"].mask(scored["metric"].isin(of_form), 0))
     rows = {row["metric"]: row for _, row in scored[scored["trivial"].notna()].iterrows()}
     weak = [metric for metric, row in rows.items() if not _beats_trivial(row)]
-    of_the_task = [metric for metric in rows if metric != "valid_json"]
+    of_the_task = [metric for metric in rows if metric not in of_form]
     sound = [metric for metric in of_the_task if metric not in weak]
     if gate.metric in weak:
         return _no_better(gate, rows[gate.metric], sound)
@@ -70,7 +78,7 @@ def _no_better(gate: Gate, row: pd.Series, sound: list[str]) -> Weakness:
     check = f"the prompts and labels of {gate.set}, or use a model that can do the task."
     if pd.isna(row["value"]):
         return Weakness(f"{subject} is not defined, as where all scores are equal, {_SO}", f"Check {check}")
-    how = next((how for name, how in _TRIVIAL.items() if row["metric"].startswith(name)), "a constant answer")
+    how = known.how if (known := metric_of(row["metric"]).trivial) else "a constant answer"
     value, trivial = (show_number(round(row[name], 9), 3) for name in ("value", "trivial"))
     ahead = row["value"] > row["trivial"]
     against = f"which {row['n']:,.0f} items cannot tell from" if ahead else "no better than"

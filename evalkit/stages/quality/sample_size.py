@@ -1,6 +1,6 @@
-"""What would settle a gate that is too close to tell: how many more items, and whether the set has them."""
+"""How many items a gate takes: at the least, and to settle one that is too close to tell."""
 
-from math import ceil, floor, isnan, log10, nan
+from math import ceil, floor, isnan, log, log10, nan
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import pandas as pd
 
 from evalkit.core.stats import Interval
 from evalkit.core.stats.interval import TAIL
+from evalkit.study.sets import Gate, metric_of
 
 MOST_GROWTH = 100  # an estimate at the very bound would call for endless items
 # New items move the estimate too, and without room for that a count would settle the gate only half of the
@@ -25,28 +26,30 @@ class Supply(NamedTuple):
 
     @classmethod
     def of(cls, name: str, figures: pd.DataFrame) -> "Supply":
-        noun = "window" if (figures["metric"] == "perplexity").any() else "item"
+        noun = metric_of(figures["metric"].iloc[0]).counted_in
         return cls(name, figures["n"].min(), figures["total"].max(), noun)
 
     def counted(self, count: float, more: str = "") -> str:
         return f"{count:,.0f} {more}{self.noun}{'' if count == 1 else 's'}"
 
 
-class Advice(NamedTuple):
-    outlook: str
+class NextStep(NamedTuple):
+    prospect: str
     cure: str
     items_needed: float = nan
 
 
-def for_an_interval(supply: Supply) -> Advice:
-    outlook = f"There are too few {supply.noun}s for an interval."
+def for_an_interval(supply: Supply) -> NextStep:
+    prospect = f"There are too few {supply.noun}s for an interval."
     if supply.total <= supply.scored:
-        return Advice(outlook, f"Add data to {supply.name}, which has only {supply.counted(supply.total)}.")
+        return NextStep(
+            prospect, f"Add data to {supply.name}, which has only {supply.counted(supply.total)}."
+        )
     has = "" if isnan(supply.total) else f", which has {supply.counted(supply.total)},"
-    return Advice(outlook, f"Raise 'limit' for {supply.name}{has} and run it again.")
+    return NextStep(prospect, f"Raise 'limit' for {supply.name}{has} and run it again.")
 
 
-def to_settle(figure: Interval, bound: float, ceiling: bool, row: pd.Series, supply: Supply) -> Advice:
+def to_settle(figure: Interval, bound: float, ceiling: bool, row: pd.Series, supply: Supply) -> NextStep:
     """For an interval that spans the bound, if the truth is where the estimate is."""
     growth = _growth(figure, bound, ceiling, row)
     more = max(row["n"] * (growth - 1), 1)
@@ -54,22 +57,22 @@ def to_settle(figure: Interval, bound: float, ceiling: bool, row: pd.Series, sup
     needed = ceil(more / step) * step
     count, limit = supply.counted(needed, "more "), supply.scored + needed
     if growth == MOST_GROWTH:
-        outlook = f"The estimate lies at the bound: it would take {count} or far more to settle."
-        return Advice(
-            outlook, "The estimate lies at the bound, so more data is unlikely to settle it.", needed
+        prospect = f"The estimate lies at the bound: it would take {count} or far more to settle."
+        return NextStep(
+            prospect, "The estimate lies at the bound, so more data is unlikely to settle it.", needed
         )
     lean = f"It leans to a {'pass' if (figure.value < bound) == ceiling else 'fail'}"
-    outlook = f"{lean}, and about {count} would probably settle it"
+    prospect = f"{lean}, and about {count} would probably settle it"
     again = f"set 'limit' to {limit:.0f} for {supply.name} and run it again"
     if isnan(supply.total):
         cure = f"{lean}. To settle it, {again}, if the set has that many {supply.noun}s."
-        return Advice(f"{outlook}, if the set has that many.", cure, needed)
+        return NextStep(f"{prospect}, if the set has that many.", cure, needed)
     has = supply.counted(supply.total)
     if limit <= supply.total:
-        return Advice(f"{outlook}; the set has {has}.", f"{lean}. To settle it, {again}.", needed)
+        return NextStep(f"{prospect}; the set has {has}.", f"{lean}. To settle it, {again}.", needed)
     lacking = supply.counted(limit - supply.total, "more ")
     cure = f"{lean}, but {supply.name} has only {has}. To settle it, add about {lacking}, {again}."
-    return Advice(f"{outlook}, but the set has only {has} in all.", cure, needed)
+    return NextStep(f"{prospect}, but the set has only {has} in all.", cure, needed)
 
 
 def _growth(figure: Interval, bound: float, ceiling: bool, row: pd.Series) -> float:
@@ -85,3 +88,29 @@ def _growth(figure: Interval, bound: float, ceiling: bool, row: pd.Series) -> fl
     luck = _LUCK * scatter * np.sqrt(factors - 1) / factors
     enough = np.hypot(scatter / np.sqrt(factors), unseen_then) + luck < gap
     return float(factors[enough.argmax()]) if enough.any() else MOST_GROWTH
+
+
+def size_warning(gate: Gate, n_items: int, unit: str = "items") -> str | None:
+    """Where even a variant that matches the reference on every item could not pass."""
+    name = f"The gate on {gate.set} ({gate.metric} {gate.rule})"
+    room = _room(gate, unit)
+    if room is not None and room <= 0:
+        return f"{name} leaves no room for chance, so no number of items can pass it. Loosen the gate."
+    least = 2 if room is None or room >= 1 else ceil(log(TAIL) / log(1 - room))
+    if n_items >= least:
+        return None
+    return (
+        f"{name} takes at least {least:,} {unit}, even for a variant with no "
+        f"loss at all, and the set has {n_items:,}. Raise 'limit', add data or loosen the gate."
+    )
+
+
+def _room(gate: Gate, unit: str) -> float | None:
+    """The share of unseen bad items that the gate can bear; None where the metric's range is not known."""
+    metric = metric_of(gate.metric)
+    if gate.relative and metric.of_reference == 0 and metric.lower_is_better:
+        return 0
+    if unit != "items" or metric.outside:
+        return None
+    room = 1 - gate.at_least if gate.at_least is not None else gate.margin or gate.at_most or 0
+    return room / metric.swing

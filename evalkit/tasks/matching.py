@@ -6,6 +6,7 @@ import string
 import unicodedata
 from collections import Counter
 from decimal import Decimal
+from types import SimpleNamespace
 
 # Scripts that put no space between words, so that each character is a token: Thai, Lao, Burmese,
 # Khmer, kana and Han.
@@ -53,6 +54,13 @@ def exact_match(output: str, expected: str) -> float:
 def token_f1(output: str, expected: str) -> float:
     given, wanted = Counter(answer_words(output)), Counter(answer_words(expected))
     return 2 * (given & wanted).total() / (given.total() + wanted.total())
+
+
+def rouge_l(output: str, expected: str) -> float:
+    from rouge_score.rouge_scorer import RougeScorer  # brings nltk, which takes seconds
+
+    scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=words))
+    return float(scorer.score(expected, output)["rougeL"].fmeasure)
 
 
 def same_final_number(output: str, expected: str) -> float:

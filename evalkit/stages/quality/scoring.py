@@ -1,0 +1,120 @@
+"""Scoring one variant, batch by batch. Results are kept by the content of their input, so nothing is scored twice.
+
+It needs no run folder, and leaves it to the caller where the batches are computed.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from evalkit.core.files import atomic, digest
+from evalkit.inputs.sets import ReferenceSet
+from evalkit.tasks.methods import Batch, Computed, Row
+from evalkit.tasks.task import ModelInfo, Scored, Work
+
+SCORING_VERSION = 1  # raise it when a change to scoring makes cached results wrong
+
+
+class Store:
+    """One variant's results for one method. Each batch is a file, written whole or not at all.
+
+    A file is named for its content, since Parquet's own checksums leave out its column names and counts.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.rows: dict[str, Row] = {}
+        if folder.exists():
+            folder.touch()  # when it was last used, for pruning
+        for file in sorted(folder.glob("*.parquet")):
+            with contextlib.suppress(OSError):  # what is unreadable or damaged is scored again
+                if _name(content := file.read_bytes()) == file.name:
+                    self._take(content)
+                else:
+                    file.unlink()
+
+    def add(self, keys: list[str], rows: list[Row]) -> None:
+        table = pa.Table.from_pylist([{"key": key, **row} for key, row in zip(keys, rows, strict=True)])
+        pq.write_table(table, buffer := pa.BufferOutputStream())
+        content = buffer.getvalue().to_pybytes()
+        with atomic(self._folder / _name(content)) as partial:
+            partial.write_bytes(content)
+        self._take(content)
+
+    def _take(self, content: bytes) -> None:
+        table = pq.ParquetFile(pa.BufferReader(content)).read()
+        self.rows |= table.to_pandas().set_index("key").to_dict("index")
+
+
+def _name(content: bytes) -> str:
+    return f"{hashlib.sha256(content).hexdigest()[:24]}.parquet"
+
+
+class PendingBatch(NamedTuple):
+    set: str
+    batch: Batch
+    store: Store
+    keys: list[str]  # of its inputs
+
+
+class VariantScoring:
+    """Have `pending` computed, by `tasks.methods.score` or in any order elsewhere; then take `results`."""
+
+    def __init__(
+        self, model: ModelInfo, sets: Sequence[ReferenceSet], folder: Path, *, here: bool = True
+    ) -> None:
+        """`folder` holds the stores. Unless the batches run `here`, the files that they leave are not looked for."""
+        self.model = model
+        self._plans = {data.spec.name: data.spec.task.plan(data, model) for data in sets}
+        self._stores = {
+            name: [Store(folder / digest(SCORING_VERSION, model.key, *work.method.key)) for work in plan.work]
+            for name, plan in self._plans.items()
+        }
+        self.pending = [
+            PendingBatch(name, Batch(work.method, [inputs[key] for key in keys]), store, keys)
+            for name in self._plans
+            for work, store in self._work(name)
+            for inputs in [_missing(work, store, here)]
+            for keys in _in_batches(list(inputs), work.batch_size)
+        ]
+        self.inputs = sum(len(work.inputs) for plan in self._plans.values() for work in plan.work)
+        self.refusals: dict[str, str] = {}  # by set: why a server gave no results
+        self.notes: list[str] = []  # the runtime's
+
+    def _work(self, name: str) -> Iterator[tuple[Work, Store]]:
+        return zip(self._plans[name].work, self._stores[name], strict=True)
+
+    def keep(self, computed: Iterable[Computed]) -> Iterator[tuple[PendingBatch, Computed]]:
+        """Takes the results of `pending` in order, and yields each once it is stored. One may stop at any."""
+        for entry, result in zip(self.pending, computed, strict=False):
+            if result.refusal:
+                self.refusals[entry.set] = result.refusal
+            else:
+                entry.store.add(entry.keys, result.rows)
+            self.notes = result.notes
+            yield entry, result
+
+    def results(self) -> dict[str, Scored]:
+        """By set, once all of `pending` is stored."""
+        scored = {}
+        for name in (name for name in self._plans if name not in self.refusals):
+            rows = ([store.rows[digest(entry)] for entry in work.inputs] for work, store in self._work(name))
+            scored[name] = self._plans[name].assemble(*rows)
+            scored[name].model = self.model.original
+        return scored
+
+
+def _missing(work: Work, store: Store, here: bool) -> dict[str, object]:
+    keyed = {digest(entry): entry for entry in work.inputs}
+    known = [entry for key, entry in keyed.items() if key in store.rows]
+    again = set(map(digest, work.method.lacks(known))) if here else set()
+    return {key: entry for key, entry in keyed.items() if key not in store.rows or key in again}
+
+
+def _in_batches(keys: list[str], size: int) -> list[list[str]]:
+    return [keys[start : start + size] for start in range(0, len(keys), size)]

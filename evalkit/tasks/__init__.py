@@ -1,0 +1,1 @@
+"""A module for each kind of set. study.sets.TASKS names them."""

@@ -1,0 +1,114 @@
+"""What a worker does with a model to score it. It is handed these very objects, so keep them light."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from evalkit.core import host
+from evalkit.core.errors import StageError
+from evalkit.core.files import digest
+from evalkit.runtimes.protocols import ChoiceScorer, Embedder, Generator, Prompt, Question, Role, TextScorer
+
+if TYPE_CHECKING:
+    from evalkit.runtimes.targets import Target
+
+Row = dict[str, Any]
+SCORE = f"{__name__}:score"  # for worker.stream
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """Its name and its fields are part of the key that its results are kept under."""
+
+    name: ClassVar[str]
+    needs_logprobs: ClassVar[bool] = False  # a server may refuse it, and still be scored on other sets
+
+    @abstractmethod
+    def run(self, model: Any, inputs: list[Any]) -> list[Row]:
+        """A row for each input, of values that Parquet can hold."""
+
+    @property
+    def leaves_files(self) -> bool:
+        """In the cache of the machine that runs it, for the other variants to read."""
+        return False
+
+    @property
+    def reads_files_of(self) -> "Method | None":
+        """What the reference has to have run on the same machine and inputs."""
+        return None
+
+    def lacks(self, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs to run again though their rows are known, since a file that it leaves is gone."""
+        return []
+
+    @property
+    def key(self) -> tuple[str, dict[str, Any]]:
+        return self.name, asdict(self)
+
+
+class ScoreSpans(Method):
+    name, needs_logprobs = "spans", True
+
+    def run(self, model: TextScorer, inputs: list[tuple[str, str]]) -> list[Row]:
+        scores = [model.score_text(context, text) for context, text in inputs]
+        return [{"tokens": len(values), "nll": -float(values.sum(dtype=float))} for values in scores]
+
+
+class ScoreChoices(Method):
+    name, needs_logprobs = "choices", True
+
+    def run(self, model: ChoiceScorer, inputs: list[tuple[Prompt, list[str]]]) -> list[Row]:
+        scores = model.score_choices([Question(*entry) for entry in inputs])
+        return [{"logprobs": one.values, "truncated": bool(one.truncated.any())} for one in scores]
+
+
+@dataclass(frozen=True)
+class WriteAnswers(Method):
+    name = "answers"
+    max_tokens: int
+    stop: list[str]
+
+    def run(self, model: Generator, inputs: list[Prompt]) -> list[Row]:
+        return [answer._asdict() for answer in model.generate(inputs, self.max_tokens, self.stop)]
+
+
+@dataclass(frozen=True)
+class Encode(Method):
+    """An embedding model's vectors, or a classifier's scores."""
+
+    name = "vectors"
+    role: Role = "text"
+
+    def run(self, model: Embedder, inputs: list[str]) -> list[Row]:
+        encoded = model.embed(inputs, self.role)
+        return [{"vector": row, "truncated": bool(cut)} for row, cut in zip(*encoded, strict=True)]
+
+
+class Batch(NamedTuple):
+    method: Method
+    inputs: list[Any]
+
+
+class Computed(NamedTuple):
+    rows: list[Row]
+    refusal: str  # why a server gave no rows
+    notes: list[str]  # the runtime's, so far
+
+
+def score(target: "Target", batches: list[Batch]) -> Iterator[Computed]:
+    """The worker's entry."""
+    model = target.load(host.default_threads())
+    methods: dict[str, Method] = {}  # equal ones share what they hold in memory
+    refusals: dict[str, str] = {}  # by method; empty once the server has done a batch of it
+    for method, inputs in batches:
+        rows = []
+        if not refusals.get(method.name):
+            try:
+                rows = methods.setdefault(digest(method.key), method).run(model, inputs)
+                refusals[method.name] = ""
+            except StageError as error:
+                if not (target.runtime.remote and method.needs_logprobs) or method.name in refusals:
+                    raise
+                refusals[method.name] = str(error)
+        yield Computed(rows, refusals[method.name], getattr(model, "notes", []))
