@@ -3,34 +3,83 @@
 import base64
 import io
 import re
-import unicodedata
+import textwrap
 import warnings
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from itertools import product, takewhile
-from math import cos, pi, sin
-from typing import Any, Literal, NamedTuple
+from itertools import accumulate, takewhile
+from typing import Any
 
 import matplotlib.style
 import numpy as np
 import seaborn
+import textalloc
 from matplotlib.axes import Axes
+from matplotlib.axis import XAxis, YAxis
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
-from matplotlib.transforms import Affine2D, Bbox
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from evalkit.report.charts import MOST_TAGS, Axis, Chart, Plot, Row, Rows, Series
 from evalkit.report.palette import BAD, INK, MUTED, RULE, TRUST, colour, marker
 
-SIZE = 11.5
-LINE = 16
+WIDE, NARROW = 780, 350
+SIZE, LINE = 11.5, 16
 FONT = "DejaVu Sans"  # it comes with matplotlib, and is wider than the fonts that a browser puts in its place
+_DPI = 144
+_WIDE_SPAN = 12  # from the least value to the greatest, beyond which a plain scale hides the small ones
+_GREY = "#8b96a5"
+_EVEN_WEIGHT = {"o": 1.05, "s": 0.95, "D": 0.88}  # so that all markers look alike in size
+_MOST_REACH = 2.5  # times the greatest value
+_UNKNOWN_BAND = 0.19  # of a plot's height
+_RINGS = {"ring": ("o", INK), "trust_ring": ("s", TRUST)}
+_LINES: dict[str, dict[str, Any]] = {
+    "solid": {"linewidth": 1.8},
+    "dashed": {"linewidth": 1.6, "linestyle": (0, (4, 2))},
+    "dotted": {"linewidth": 1.3, "linestyle": (0, (1, 2))},
+    "front": {"linewidth": 1.2, "color": _GREY, "zorder": 2},
+    "band": {"linewidth": 10, "color": "#d3ebe0", "zorder": 1.8},
+    "trust_band": {"linewidth": 10, "color": "#fbe7b5", "zorder": 1.8},
+    "none": {"linestyle": "none"},
+}
+_BROWSER_FONTS = "-apple-system, 'Segoe UI', Inter, Roboto, 'Helvetica Neue', Arial, sans-serif"
+_STYLE = {
+    "font.family": FONT, "font.size": SIZE, "svg.fonttype": "none", "svg.hashsalt": "evalkit",
+    "grid.color": RULE, "grid.linewidth": 0.8, "axes.edgecolor": "#c5ccd5", "axes.labelcolor": MUTED,
+    "axes.spines.left": False, "axes.spines.right": False, "axes.spines.top": False,
+    "xtick.color": MUTED, "ytick.color": MUTED, "xtick.major.pad": 2, "text.color": INK,
+    "lines.solid_capstyle": "butt", "hatch.linewidth": 0.8,
+    "axes.titlelocation": "left", "axes.titlesize": SIZE, "axes.titleweight": "bold", "axes.titlepad": 10,
+    "axes.titley": 1, "legend.frameon": False, "legend.labelcolor": MUTED, "legend.borderpad": 0,
+    "legend.borderaxespad": 0.3, "legend.handlelength": 1.9, "legend.handletextpad": 0.55, "legend.columnspacing": 0.9,
+}  # fmt: skip
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    """Whatever the user's own settings. A browser finds a font for the letters that matplotlib's lacks."""
+    with (
+        matplotlib.style.context(["default", seaborn.axes_style("whitegrid"), _STYLE]),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+class ShownFigure(Figure):
+    """It shows in a notebook without pyplot, which would keep every figure alive."""
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        buffer = io.BytesIO()
+        with _styled():
+            self.savefig(buffer, format="png")
+        return buffer.getvalue(), {"width": round(self.get_figwidth() * 72)}
 
 
 def literal(text: str) -> str:
@@ -39,26 +88,19 @@ def literal(text: str) -> str:
 
 
 @cache
-def _advance(character: str) -> float:
-    if unicodedata.east_asian_width(character) in "WF":
-        return 1.2 * SIZE
-    font = FontProperties(family=[FONT], size=SIZE)
-    pair, between = (
-        text_to_path.get_text_width_height_descent(text, font, False)[0] for text in ("||", f"|{character}|")
-    )
-    return float(between - pair)
-
-
 def width(text: str) -> float:
-    return 1.04 * sum(_advance(each if each.isprintable() else " ") for each in text)
+    font = FontProperties(family=[FONT], size=SIZE)
+    with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
+        return text_to_path.get_text_width_height_descent(" ".join(text.split()), font, ismath=False)[0]
 
 
 def _cut(name: str, room: float) -> str:
-    text, kept = name, len(name)
-    while width(text) > room and kept > 2:
-        kept -= 1
-        text = f"{name[: kept // 2]}…{name[kept // 2 - kept :]}"
-    return " ".join(text.split())
+    def ends(kept: int) -> str:
+        return f"{name[: kept // 2]}…{name[kept // 2 - kept :]}"
+
+    if width(name) > room:
+        name = ends(bisect(range(len(name)), room, lo=3, key=lambda kept: width(ends(kept))) - 1)
+    return " ".join(name.split())
 
 
 def _shared_start(names: list[str]) -> int:
@@ -76,117 +118,14 @@ def shortened(names: Iterable[str], room: float) -> dict[str, str]:
     return short
 
 
-def wrapped(text: str, room: float) -> list[str]:
-    lines: list[str] = []
-    for word in (_cut(word, room) for word in text.split()):
-        if lines and width(f"{lines[-1]} {word}") <= room:
-            lines[-1] += f" {word}"
-        else:
-            lines.append(word)
-    return lines
-
-
-class _Place(NamedTuple):
-    box: Bbox
-    offset: np.ndarray  # from the point
-    side: str
-    reach: float
-
-
-class Placer:
-    """Writes beside points, in the nearest free place. What finds none is left to the legend."""
-
-    def __init__(self, axes: Axes) -> None:
-        self._axes = axes
-        self._to_points = axes.transData + Affine2D().scale(72 / axes.figure.dpi)
-        self._area = Bbox(axes.bbox.get_points() * 72 / axes.figure.dpi)
-        self._taken: list[Bbox] = []
-        self._divide = -np.inf
-        self._marks: list[np.ndarray] = []
-        self._lines: list[Path] = []
-
-    def avoid(self, point: Sequence[float], radius: float) -> None:
-        self._marks.append(at := self._to_points.transform(point))
-        self._taken.append(Bbox([at, at]).padded(radius))
-
-    def divide_at(self, y: float) -> None:
-        """Text stays on the same side of this level as its point."""
-        self._divide = self._to_points.transform((self._axes.get_xlim()[0], y))[1]
-
-    def avoid_line(self, points: Sequence[Sequence[float]]) -> None:
-        if np.isfinite(points).all():
-            self._lines.append(Path(self._to_points.transform(points)))
-
-    def _places(self, at: np.ndarray, size: float, reaches: Sequence[float]) -> Iterator[_Place]:
-        for reach, turn in product(reaches, (0, 4, 1, 7, 3, 5, 2, 6)):
-            across, up = round(cos(turn * pi / 4), 2), round(sin(turn * pi / 4), 2)
-            offset = np.array([reach * across, (reach + (4 if not across else 3)) * up])
-            side = "left" if across > 0 else "right" if across < 0 else "center"
-            corner = at + offset - ({"left": 0, "center": size / 2, "right": size}[side], 7)
-            box = Bbox.from_bounds(corner[0], corner[1], size, 14)
-            inside = self._area.contains(*box.p0) and self._area.contains(*box.p1)
-            beside = box.y0 > self._divide if at[1] > self._divide else box.y1 < self._divide
-            if inside and beside and not box.count_overlaps(self._taken):
-                yield _Place(box, offset, side, reach)
-
-    def write(self, text: str, point: Sequence[float], reaches: Sequence[float] = (11, 24, 38, 56)) -> None:
-        at = self._to_points.transform(point)
-
-        def drawback(place: _Place) -> float:
-            """Best is near its own mark and far from others, with no line through it and a clear leader."""
-            leader = Path([at + place.offset * 10 / place.reach, at + place.offset])
-            crossed = sum(line.intersects_bbox(place.box, filled=False) for line in self._lines)
-            blocked = sum(leader.intersects_bbox(box) for box in self._taken if not box.contains(*at))
-            nearer = (np.hypot(*(at + place.offset - mark)) < place.reach - 1 for mark in self._marks)
-            misread = place.reach == reaches[0] and any(nearer)
-            crowded = sum(place.box.padded(20).contains(*mark) for mark in self._marks if (mark != at).any())
-            return place.reach + 32 * crossed + 60 * blocked + 30 * misread + 5 * crowded
-
-        if not (place := min(self._places(at, width(text) + 2, reaches), key=drawback, default=None)):
-            return
-        self._taken.append(place.box)
-        position: dict[str, Any] = {
-            "xytext": tuple(place.offset),
-            "textcoords": "offset points",
-            "ha": place.side,
-        }
-        self._axes.annotate(literal(text), (point[0], point[1]), va="center", zorder=6, **position)
-        if place.reach > reaches[0]:
-            ends = [at + place.offset * share for share in (7 / place.reach, 1 - 3 / place.reach)]
-            self._lines.append(Path(ends))
-            self._axes.plot(*self._to_points.inverted().transform(ends).T, color=MUTED, linewidth=0.6)
-
-
-_WIDE_SPAN = 12  # from the least value to the greatest, beyond which a plain scale hides the small ones
-
-
-def _round_numbers(low: float, high: float, least: float) -> list[float]:
-    """Powers of ten first, so that they are the last to be dropped."""
-    powers = 10.0 ** np.arange(np.floor(np.log10(least)), np.ceil(np.log10(max(abs(low), abs(high)))) + 1)
-    steps = (1,) if len(powers) > 5 else (1, 3) if len(powers) > 4 else (1, 2, 5)
-    numbers = [sign * step * power for step in steps for power in powers for sign in (1, -1)]
-    return [0.0, *(number for number in numbers if abs(number) >= least)]
-
-
-def set_scale(
-    axes: Axes,
-    which: Literal["x", "y"],
-    axis: Axis,
-    values: Iterable[float],
-    pad: float = 0.06,
-    spare: float = 0,
-) -> None:
+def _set_scale(own: XAxis | YAxis, axis: Axis, values: Iterable[float], pad: float, spare: float = 0) -> None:
     """`spare` is a share of the axis that stays free at its far end."""
-    own = axes.xaxis if which == "x" else axes.yaxis
-    held = np.array([*values, *([axis.limit.value] if axis.limit else [])], dtype=float)
+    axes, which, limit = own.axes, own.axis_name, axis.limit
+    held = np.array([*values, *([limit.value] if limit else [])], dtype=float)
     held = held[np.isfinite(held)] if np.isfinite(held).any() else np.array([0.0, 1.0])
     low, high, least = held.min(), held.max(), 0.0
     set_kind = axes.set_xscale if which == "x" else axes.set_yscale
-    small = (
-        abs(axis.limit.value)
-        if axis.limit and axis.limit.value
-        else np.abs(held[held != 0]).min(initial=np.inf)
-    )
+    small = abs(limit.value) if limit and limit.value else np.abs(held[held != 0]).min(initial=np.inf)
     if axis.stretch and low > 0 and high > _WIDE_SPAN * low:
         set_kind("log")
         least = low / 2
@@ -198,50 +137,40 @@ def set_scale(
     transform = own.get_transform()
     start, end = transform.transform(np.array([low, high]))
     span = end - start or abs(end) or 1
-    far, near = (max(pad, 0.14) if axis.limit and axis.limit.value == edge else pad for edge in (high, low))
+    far, near = (max(pad, 0.14) if limit and limit.value == edge else pad for edge in (high, low))
     start, end = start - near * span * (low != 0 or pad > 0.05), end + far * span
-    ends = transform.inverted().transform(np.array([start, end, end + (end - start) * spare / (1 - spare)]))
-    (axes.set_xlim if which == "x" else axes.set_ylim)(ends[0], ends[2])
+    low, high, edge = transform.inverted().transform(
+        np.array([start, end, start + (end - start) / (1 - spare)])
+    )
 
-    length = (axes.bbox.width if which == "x" else axes.bbox.height) * 72 / axes.figure.dpi * (1 - spare)
-    even = MaxNLocator(int(np.clip(length // (60 if which == "x" else 36), 2, 7)), steps=[1, 2, 5, 10])
-    wanted = axis.ticks or (_round_numbers(ends[0], ends[1], least) if least else even.tick_values(*ends[:2]))
-    if least and axis.limit:  # a stretched scale is hard to read between ticks, so the gate gets one
-        wanted = [float(f"{axis.limit.value:.3g}"), *wanted]
-    kept: dict[float, float] = {}
-    for tick in (float(f"{tick:.12g}") for tick in wanted if ends[0] <= tick <= ends[1]):
-        at = (transform.transform(np.array([tick]))[0] - start) / (end - start) * length
-        rooms = (
-            (width(axis.tick(tick) + axis.tick(other)) / 2 + 10 if which == "x" else LINE + 4)
-            for other in kept
-        )
-        if all(abs(at - place) >= room for place, room in zip(kept.values(), rooms, strict=True)):
-            kept[tick] = at
-    own.set_major_locator(FixedLocator(sorted(kept)))
-    own.set_minor_locator(NullLocator())
-    own.set_major_formatter(FuncFormatter(lambda tick, _: literal(axis.tick(tick))))
+    ticks = list(axis.ticks or MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low, high))
+    if least and not axis.ticks:
+        most = max(-low, high)
+        subs = (1,) if most > 1e4 * least else (1, 3) if most > 1e3 * least else (1, 2, 5)
+        sizes = [
+            size for sub in subs for size in LogLocator(subs=[sub], numticks=99).tick_values(least, most)
+        ]
+        gate = [float(f"{limit.value:.3g}")] if limit else []  # such a scale is hard to read between ticks
+        ticks = [*gate, 0, *(sign * size for size in sizes if size >= least for sign in (1, -1))]
+    ticks = [tick for tick in dict.fromkeys(float(f"{tick:.12g}") for tick in ticks) if low <= tick <= high]
+    own.set_ticks(ticks)
+    own.set_ticks([], minor=True)
+    own.set_major_formatter(lambda tick, _: literal(axis.tick(tick)))
+    axes.set(**{f"{which}lim": (low, edge)})
 
-    if axis.limit:
+    if limit:
         shade, line = (axes.axvspan, axes.axvline) if which == "x" else (axes.axhspan, axes.axhline)
-        shade(
-            axis.limit.value, ends[1] if axis.limit.ceiling else ends[0], color=BAD, alpha=0.06, linewidth=0
-        )
-        line(axis.limit.value, color=BAD, linewidth=1, alpha=0.7)
+        shade(limit.value, high if limit.ceiling else low, color=BAD, alpha=0.06, linewidth=0)
+        line(limit.value, color=BAD, linewidth=1, alpha=0.7)
 
 
-_EVEN_WEIGHT = {"o": 1.05, "s": 0.95, "D": 0.88}  # so that all markers look alike in size
-_MOST_REACH = 2.5  # times the greatest value
-_UNKNOWN_BAND = 0.19  # of a plot's height
-_RINGS = {"ring": ("o", INK), "trust_ring": ("s", TRUST)}
-_LINES: dict[str, dict[str, Any]] = {
-    "solid": {"linewidth": 1.8},
-    "dashed": {"linewidth": 1.6, "linestyle": (0, (4, 2))},
-    "dotted": {"linewidth": 1.3, "linestyle": (0, (1, 2))},
-    "front": {"linewidth": 1.2, "color": "#8b96a5", "zorder": 2},
-    "band": {"linewidth": 10, "color": "#d3ebe0", "zorder": 1.8},
-    "trust_band": {"linewidth": 10, "color": "#fbe7b5", "zorder": 1.8},
-    "none": {"linestyle": "none"},
-}
+def _thin_ticks(own: XAxis | YAxis) -> None:
+    """No locator knows the size of its labels. Of two that crowd each other, the one that is listed first stays."""
+    kept: dict[float, Any] = {}
+    for tick, label in zip(own.get_ticklocs(), own.get_ticklabels(), strict=True):
+        if not (box := label.get_window_extent().padded(8, 5)).count_overlaps(list(kept.values())):
+            kept[tick] = box
+    own.set_ticks(sorted(kept))
 
 
 def look(series: Series) -> dict[str, Any]:
@@ -276,211 +205,117 @@ def _held(values: list[float], ends: list[float], capped: bool) -> list[float]:
     return [*values, *(min(end, most) if capped and most > 0 else end for end in ends)]
 
 
-def draw_rows(axes: Axes, panel: Rows, labels: list[str], texts: list[str]) -> None:
-    ends = [end for row in panel.rows for end in (row.low, row.high)]
-    held = _held([row.value for row in panel.rows], ends, capped=panel.bars)
-    set_scale(axes, "x", panel.axis, held, pad=0.03 if panel.bars else 0.06)
-    axes.set_ylim(len(panel.rows) - 0.4, -0.6)
-    axes.set_yticks(range(len(labels)), [literal(label) for label in labels], color=INK)
-    axes.grid(False, axis="y")
-    if panel.axis.zero:
-        axes.axvline(0, color="#8b96a5", linewidth=0.9)
-    for place, (row, text) in enumerate(zip(panel.rows, texts, strict=True)):
-        tone = colour(row.hue)
-        if panel.bars and np.isfinite(row.value):
-            fill: dict[str, Any] = (
-                {"facecolor": "white", "hatch": "////"} if row.estimated else {"facecolor": tone}
-            )
-            axes.barh(
-                place,
-                row.value,
-                height=0.58,
-                edgecolor=tone,
-                linewidth=0.8,
-                alpha=0.35 if row.faint else 1,
-                zorder=2,
-                **fill,
-            )
-        if row.high > row.low:
-            whisker: dict[str, Any] = {"color": INK, "linewidth": 1, "marker": "|", "markersize": 5}
-            axes.plot(
-                [row.low, row.high],
-                [place] * 2,
-                zorder=3,
-                **whisker if panel.bars else {"color": tone, "linewidth": 2.2},
-            )
-        if not panel.bars:
-            axes.plot(
-                [row.value],
-                [place],
-                **look(Series("", row.hue, (), (), "none", "hollow" if row.estimated else "filled")),
-            )
-        beside = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
-        axes.annotate(literal(text), (1, place), (8, 0), va="center", color=INK, **beside)  # type: ignore[arg-type]
-
-
-def draw_plot(axes: Axes, panel: Plot, tag_room: float) -> None:
-    xs = [x for series in panel.series for values in (series.x, *(series.x_range or ())) for x in values]
-    ends = [y for series in panel.series for values in series.y_range or () for y in values]
-    ys = _held(
-        [y for series in panel.series for y in series.y], ends, capped=not (panel.y.limit or panel.diagonal)
-    )
-    if panel.diagonal:
-        xs = ys = xs + ys
-    lost = [len(series.y) == 1 and not np.isfinite(series.y[0]) for series in panel.series]
-    tagged = any(series.tag and series.hue is not None for series in panel.series)
-    set_scale(axes, "x", panel.x, xs, pad=0.12 if tagged else 0.04)
-    set_scale(axes, "y", panel.y, ys, pad=0.09 if tagged else 0.05, spare=_UNKNOWN_BAND * any(lost))
-    top = [
-        (axes.transAxes + axes.transData.inverted()).transform((0, 1 - share * _UNKNOWN_BAND))[1]
-        for share in (1, 0.5, 0)
-    ]
-    if any(lost):
-        axes.axhspan(top[0], top[2], color="#f0f2f5", linewidth=0, zorder=1.7)
-        axes.annotate(
-            "unknown",
-            (0, top[1]),
-            (-4, 0),
-            axes.get_yaxis_transform(),
-            "offset points",
-            ha="right",
-            va="center",
-            color=MUTED,
-            size=10,
-        )
-    if panel.diagonal:
-        axes.plot(axes.get_xlim(), axes.get_xlim(), color="#8b96a5", linewidth=1.2)
-
-    placer, tags = Placer(axes), []
-    for index, (series, unknown) in enumerate(zip(panel.series, lost, strict=True)):
-        x, y, style = (
-            np.asarray(series.x, float),
-            np.asarray([top[1]] if unknown else series.y, float),
-            look(series),
-        )
-        if len(x) > 12 and series.line != "none":  # staggered, so that lines that coincide all show
-            style["markevery"] = (index % 6, 6)
-        axes.plot(x, y, clip_on=False, **style)
-        whisker = {"color": style["color"], "linewidth": 1.2, "alpha": 0.45, "zorder": 2.5}
-        if series.y_range and not unknown:
-            axes.vlines(x, *series.y_range, **whisker)
-            placer.avoid_line([(x[0], ends[0]) for ends in series.y_range])
-        if series.x_range:
-            axes.hlines(y, *series.x_range, **whisker)
-            placer.avoid_line([(ends[0], y[0]) for ends in series.x_range])
-        if series.line == "none":
-            for point in zip(x, y, strict=True):
-                placer.avoid(point, 8.5 if series.marker in _RINGS else 5.5)
-        elif series.line == "front":
-            placer.avoid_line(list(zip(x, y, strict=True)))
-        if series.tag:
-            tags.append((series.tag, (x[0], y[0])))
-    if panel.y.limit:
-        placer.avoid_line([(x, panel.y.limit.value) for x in axes.get_xlim()])
-    if any(lost):
-        placer.divide_at(top[0])
-    if panel.today is not None:
-        axes.axvline(panel.today, color=INK, linewidth=0.9)
-        near_top = (axes.transAxes + axes.transData.inverted()).transform((0, 0.95))[1]
-        placer.write("today", (panel.today, near_top), reaches=(5,))
-    short = shortened((tag for tag, _ in tags), tag_room)
-    for tag, point in tags[:MOST_TAGS]:
-        placer.write(short[tag], point)
-
-
-WIDE, NARROW = 780, 350
-_GAP, _ROW, _TALL_ROW, _TICKS = 26, 25, 35, 24
-_BROWSER_FONTS = "-apple-system, 'Segoe UI', Inter, Roboto, 'Helvetica Neue', Arial, sans-serif"
-_STYLE = {
-    "font.family": FONT, "font.size": SIZE, "svg.fonttype": "none", "svg.hashsalt": "evalkit",
-    "grid.color": RULE, "grid.linewidth": 0.8, "axes.edgecolor": "#c5ccd5", "axes.labelcolor": MUTED,
-    "axes.spines.left": False, "axes.spines.right": False, "axes.spines.top": False,
-    "xtick.color": MUTED, "ytick.color": MUTED, "xtick.major.pad": 2, "text.color": INK,
-    "lines.solid_capstyle": "butt", "hatch.linewidth": 0.8,
-}  # fmt: skip
-
-
-@contextmanager
-def _styled() -> Iterator[None]:
-    """Whatever the user's own settings. A browser finds a font for the letters that matplotlib's lacks."""
-    with (
-        matplotlib.style.context(["default", seaborn.axes_style("whitegrid"), _STYLE]),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        yield
-
-
-class ShownFigure(Figure):
-    """It shows in a notebook without pyplot, which would keep every figure alive."""
-
-    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
-        buffer = io.BytesIO()
-        with _styled():
-            self.savefig(buffer, format="png")
-        return buffer.getvalue(), {"width": round(self.get_figwidth() * 72)}
-
-
-class _Frame(NamedTuple):
-    """One panel's text, and the room around its axes."""
-
-    above: list[str]
-    below: list[str]
-    left: float
-    right: float
-    height: float
-    labels: list[str]
-    texts: list[str]
-
-
 def _row_text(row: Row, roomy: bool) -> str:
     """Where room is short the interval goes, and the verdict gets a line of its own."""
     parts = (row.text, row.more, row.verdict) if roomy else (row.text, row.verdict)
     return ("  " if roomy else "\n").join(filter(None, parts))
 
 
-def _row_frames(panels: Sequence[Rows], room: float, columns: int) -> list[_Frame]:
-    short = shortened((row.label for panel in panels for row in panel.rows), 190 if room > NARROW else 130)
-    frames = []
-    for index, panel in enumerate(panels):
-        labels = [short[row.label] if index % columns == 0 else "" for row in panel.rows]
-        texts = [_row_text(row, roomy=room > NARROW and columns == 1) for row in panel.rows]
-        lines = [line for text in texts for line in text.split("\n")]
-        left, right = (max(map(width, column)) + 12 for column in (labels, lines))
-        pitch = _ROW if len(lines) == len(texts) else _TALL_ROW
-        frames.append(_Frame([], [], left, max(right, 24), pitch * (len(labels) + 0.2), labels, texts))
-    if columns == 1:
-        left, right = max(frame.left for frame in frames), max(frame.right for frame in frames)
-        frames = [frame._replace(left=left, right=right) for frame in frames]
-    return frames
-
-
-def _frames(chart: Chart, room: float, columns: int) -> tuple[list[_Frame], float]:
-    """Also the width of the axes, which is the same in every panel."""
-    rows = [panel for panel in chart.panels if isinstance(panel, Rows)]
-    height = 230 if room <= NARROW else 250
-    frames = (
-        _row_frames(rows, room, columns)
-        if rows
-        else [_Frame([], [], 56, 16, height, [], [])] * len(chart.panels)
-    )
-    inner = (
-        room - _GAP * (columns - 1) - sum(frame.left + frame.right for frame in frames[:columns])
-    ) / columns
-    worded = []
-    for frame, panel in zip(frames, chart.panels, strict=True):
-        above, below = (
-            (panel.title, panel.axis.label) if isinstance(panel, Rows) else (panel.y.label, panel.x.label)
+def _draw_rows(axes: Axes, panel: Rows, labels: list[str], roomy: bool) -> None:
+    ends = [end for row in panel.rows for end in (row.low, row.high)]
+    held = _held([row.value for row in panel.rows], ends, capped=panel.bars)
+    _set_scale(axes.xaxis, panel.axis, held, pad=0.03 if panel.bars else 0.06)
+    axes.set_yticks(range(len(labels)), [literal(label) for label in labels], color=INK)
+    axes.set_ylim(len(panel.rows) - 0.4, -0.6)
+    axes.grid(False, axis="y")
+    if panel.axis.zero:
+        axes.axvline(0, color=_GREY, linewidth=0.9)
+    for place, row in enumerate(panel.rows):
+        tone = colour(row.hue)
+        fill: dict[str, Any] = (
+            {"facecolor": "white", "hatch": "////"} if row.estimated else {"facecolor": tone}
         )
-        whole = frame.left + inner + frame.right
-        under = inner + 2 * min(frame.left, frame.right)
-        worded.append(frame._replace(above=wrapped(above, whole / 1.15), below=wrapped(below, under)))
-    return worded, inner
+        whisker: dict[str, Any] = {"color": INK, "linewidth": 1, "marker": "|", "markersize": 5}
+        if not panel.bars:
+            whisker = {"color": tone, "linewidth": 2.2}
+            dot = Series("", row.hue, (), (), "none", "hollow" if row.estimated else "filled")
+            axes.plot([row.value], [place], **look(dot))
+        elif np.isfinite(row.value):
+            alpha = 0.35 if row.faint else 1
+            axes.barh(place, row.value, 0.58, edgecolor=tone, linewidth=0.8, alpha=alpha, zorder=2, **fill)
+        if row.high > row.low:
+            axes.plot([row.low, row.high], [place] * 2, zorder=3, **whisker)
+        text = literal(_row_text(row, roomy))
+        axes.annotate(text, (1, place), (8, 0), axes.get_yaxis_transform(), "offset points", va="center")
 
 
-def _legend(chart: Chart, room: float) -> list[tuple[str, Any]]:
+def _is_unknown(series: Series) -> bool:
+    return len(series.y) == 1 and not np.isfinite(series.y[0])
+
+
+def _level(axes: Axes, share: float) -> float:
+    """The y at that share of the plot's height."""
+    return float((axes.transAxes + axes.transData.inverted()).transform((0, share))[1])
+
+
+def _heights(axes: Axes, series: Series) -> Sequence[float]:
+    return [_level(axes, 1 - _UNKNOWN_BAND / 2)] if _is_unknown(series) else series.y
+
+
+def _draw_plot(axes: Axes, panel: Plot) -> None:
+    xs = [x for series in panel.series for values in (series.x, *(series.x_range or ())) for x in values]
+    ends = [y for series in panel.series for values in series.y_range or () for y in values]
+    ys = [y for series in panel.series for y in series.y]
+    ys = _held(ys, ends, capped=not (panel.y.limit or panel.diagonal))
+    if panel.diagonal:
+        xs = ys = xs + ys
+    band = _UNKNOWN_BAND * any(map(_is_unknown, panel.series))
+    tagged = any(series.tag for series in panel.series)
+    _set_scale(axes.xaxis, panel.x, xs, pad=0.12 if tagged else 0.04)
+    _set_scale(axes.yaxis, panel.y, ys, pad=0.09 if tagged else 0.05, spare=band)
+    if band:
+        axes.axhspan(_level(axes, 1 - band), _level(axes, 1), color="#f0f2f5", linewidth=0, zorder=1.7)
+        words: dict[str, Any] = {"ha": "right", "va": "center", "color": MUTED, "size": 10}
+        axes.annotate("unknown", (0, 1 - band / 2), (-4, 0), "axes fraction", "offset points", **words)
+    if panel.diagonal:
+        axes.plot(axes.get_xlim(), axes.get_xlim(), color=_GREY, linewidth=1.2)
+    if panel.today is not None:
+        axes.axvline(panel.today, color=INK, linewidth=0.9)
+        axes.annotate("today", (panel.today, 0.93), (5, 0), axes.get_xaxis_transform(), "offset points")
+    for index, series in enumerate(panel.series):
+        y, style = _heights(axes, series), look(series)
+        if len(y) > 12 and series.line != "none":  # staggered, so that lines that coincide all show
+            style["markevery"] = (index % 6, 6)
+        axes.plot(series.x, y, clip_on=False, in_layout=False, **style)
+        whisker = {"color": style["color"], "linewidth": 1.2, "alpha": 0.45, "zorder": 2.5}
+        if series.y_range and not _is_unknown(series):
+            axes.vlines(series.x, *series.y_range, **whisker)
+        if series.x_range:
+            axes.hlines(y, *series.x_range, **whisker)
+
+
+def _write_tags(axes: Axes, panel: Plot) -> None:
+    """Each beside its point and on its side of the band of unknowns, clear of the marks and the lines."""
+    tagged = [series for series in panel.series if series.tag]
+    short = shortened((series.tag for series in tagged), 150)
+    marks = [series for series in panel.series if series.line == "none"]
+    lines = [(series.x, series.y) for series in panel.series if series.line != "none"]
+    lines += [(axes.get_xlim(), [panel.y.limit.value] * 2)] if panel.y.limit else []
+    divide = 1 - _UNKNOWN_BAND * any(map(_is_unknown, panel.series))
+    for unknown, shares in ((False, (0, divide)), (True, (divide, 1))):
+        if own := [series for series in tagged[:MOST_TAGS] if _is_unknown(series) == unknown]:
+            textalloc.allocate(
+                axes,
+                [series.x[0] for series in own],
+                [_heights(axes, series)[0] for series in own],
+                [literal(short[series.tag]) for series in own],
+                x_scatter=[series.x[0] for series in marks],
+                y_scatter=[_heights(axes, series)[0] for series in marks],
+                scatter_sizes=[look(series)["markersize"] / 2 * _DPI / 72 for series in marks],
+                x_lines=[x for x, _ in lines] or None,
+                y_lines=[y for _, y in lines] or None,
+                ylims=[_level(axes, share) for share in shares],
+                min_distance=0.035, max_distance=0.25, margin=0.004, direction=["east", "west"],
+                avoid_label_lines_overlap=True, avoid_crossing_label_lines=True,
+                textsize=SIZE, textcolor=INK, linecolor=MUTED, linewidth=0.6, plot_kwargs={"zorder": 2.5},
+                va="center", zorder=6,
+            )  # fmt: skip
+
+
+def _add_legend(figure: Figure, chart: Chart, room: float) -> float:
+    """In as many columns as fit. Returns its height."""
     own = [series for panel in chart.panels if isinstance(panel, Plot) for series in panel.series]
-    entries: dict[str, Any] = {}
+    entries: dict[str, Line2D | Patch] = {}
     for series in (series for series in (*own, *chart.key) if series.label):
         entries.setdefault(series.label, Line2D([], [], **look(series)))
     for panel in chart.panels:
@@ -488,63 +323,65 @@ def _legend(chart: Chart, room: float) -> list[tuple[str, Any]]:
             entries["not measured"] = Patch(facecolor="white", edgecolor=MUTED, hatch="////")
         if limit := (panel.axis if isinstance(panel, Rows) else panel.y).limit:
             entries[limit.label] = Patch(facecolor=f"{BAD}14", edgecolor=f"{BAD}b3")
-    short = shortened(entries, min(room - 44, 340))
-    return [(short[label], handle) for label, handle in entries.items()]
+    if not entries:
+        return 0
+    labels = shortened(entries, min(room - 44, 340)).values()
+    needed = accumulate(sorted((width(label) + 40 for label in labels), reverse=True))
+    legend = figure.legend(
+        entries.values(),
+        map(literal, labels),
+        loc="outside lower left",
+        ncols=max(1, bisect(list(needed), room)),
+    )
+    return legend.get_window_extent().height * 72 / _DPI + 8
 
 
-def _flow(entries: list[tuple[str, Any]], room: float) -> list[list[tuple[str, Any]]]:
-    lines: list[list[tuple[str, Any]]] = []
-    for entry in entries:
-        if lines and sum(width(label) + 42 for label, _ in (*lines[-1], entry)) <= room + 10:
-            lines[-1].append(entry)
-        else:
-            lines.append([entry])
-    return lines
+def _wrapped_title(panel: Rows | Plot, room: float) -> str:
+    """A plot's is the label of its y axis, which is easier to read level and on top."""
+    text = panel.title if isinstance(panel, Rows) else panel.y.label
+    return textwrap.fill(text, int(len(text) * room / (1.3 * width(text)))) if text else ""
 
 
-def _letter(axes: Axes, frame: _Frame, inner: float, is_plot: bool) -> None:
-    axes.set_xlabel(literal("\n".join(frame.below)))
-    axes.xaxis.set_label_coords(0.5, -_TICKS / frame.height)
-    above, at = literal("\n".join(frame.above)), ((1 - frame.left) / inner, 1 + 9 / frame.height)
-    font: dict[str, Any] = {"ha": "left", "va": "bottom", "color": INK, "weight": "bold"}
-    if is_plot:  # level and on top, where it is easier to read than along the axis
-        axes.set_ylabel(above, rotation=0, **font)
-        axes.yaxis.set_label_coords(*at)
-    else:
-        axes.text(*at, above, transform=axes.transAxes, **font)
+def _height(panel: Rows | Plot, room: float, roomy: bool) -> float:
+    """Of its axes alone."""
+    if isinstance(panel, Plot):
+        return 250 if room > NARROW else 230
+    two_lines = any("\n" in _row_text(row, roomy) for row in panel.rows)
+    return (35 if two_lines else 25) * (len(panel.rows) + 0.2)
 
 
 def draw(chart: Chart, room: float = WIDE) -> ShownFigure:
+    columns = 2 if room > NARROW and chart.side_by_side and len(chart.panels) > 1 else 1
+    roomy = room > NARROW and columns == 1
+    names = (row.label for panel in chart.panels if isinstance(panel, Rows) for row in panel.rows)
+    short = shortened(names, 190 if room > NARROW else 130)
+    heights = [_height(panel, room, roomy) for panel in chart.panels[::columns]]
     with _styled():
-        columns = 2 if room > NARROW and chart.side_by_side and len(chart.panels) > 1 else 1
-        frames, inner = _frames(chart, room, columns)
-        places, top = [], 0.0
-        for start in range(0, len(frames), columns):
-            band, left = frames[start : start + columns], 0.0
-            top += max(LINE * len(frame.above) + 10 * bool(frame.above) for frame in band) + 2
-            for frame in band:
-                places.append((left + frame.left, top))
-                left += frame.left + inner + frame.right + _GAP
-            top += max(frame.height + _TICKS + LINE * len(frame.below) for frame in band) + 14
-        legend = _flow(_legend(chart, room), room)
-        height = top + 21 * len(legend) - 10 * (not legend)
-
-        figure = ShownFigure(figsize=(room / 72, height / 72), dpi=144)
-        for panel, frame, (left, above) in zip(chart.panels, frames, places, strict=True):
-            axes = figure.add_axes(
-                (left / room, 1 - (above + frame.height) / height, inner / room, frame.height / height)
-            )
+        figure = ShownFigure(dpi=_DPI)
+        grid, titles = figure.add_gridspec(len(heights), columns, height_ratios=heights), []
+        height = sum(heights) + _add_legend(figure, chart, room)
+        for index, panel in enumerate(chart.panels):
+            axes = figure.add_subplot(grid[index])
             if isinstance(panel, Rows):
-                draw_rows(axes, panel, frame.labels, frame.texts)
+                labels = ["" if index % columns else short[row.label] for row in panel.rows]
+                _draw_rows(axes, panel, labels, roomy)
             else:
-                draw_plot(axes, panel, 150)
-            _letter(axes, frame, inner, isinstance(panel, Plot))
-        for index, line in enumerate(legend):
-            figure.legend(
-                [handle for _, handle in line], [literal(label) for label, _ in line], ncols=len(line),
-                loc="center left", bbox_to_anchor=(3 / room, 1 - (top + 21 * index + 9) / height), frameon=False,
-                borderpad=0, borderaxespad=0, handlelength=1.9, handletextpad=0.55, columnspacing=0.9, labelcolor=MUTED,
-            )  # fmt: skip
+                _draw_plot(axes, panel)
+            below = (panel.axis if isinstance(panel, Rows) else panel.x).label
+            axes.set_xlabel(literal(below), wrap=True)
+            titles.append(axes.set_title(literal(above := _wrapped_title(panel, room / columns))))
+            if index % columns == 0:
+                height += 54 + LINE * (len(above.splitlines()) + (width(below) > 0.7 * room))
+        figure.set_size_inches(room / 72, height / 72)
+        # Laid out once, since tags and ticks are fitted to the result.
+        ConstrainedLayoutEngine(h_pad=0.06, hspace=0.03, wspace=0.04).execute(figure)
+        for index, (axes, panel, title) in enumerate(zip(figure.axes, chart.panels, titles, strict=True)):
+            left = axes.get_tightbbox().x0 if index % columns else 4
+            title.set_x((left - axes.bbox.x0) / axes.bbox.width)
+            _thin_ticks(axes.xaxis)
+            if isinstance(panel, Plot):
+                _thin_ticks(axes.yaxis)
+                _write_tags(axes, panel)
     return figure
 
 
