@@ -4,52 +4,51 @@ import re
 import shlex
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import pandas as pd
 
-from evalkit.report.wording import (
-    Rounded,
-    known,
-    price,
-    text_of,
-)
+from evalkit.core.findings import LEFT_OUT, Finding
+from evalkit.report.wording import Rounded, known, price
 from evalkit.run import Note, Run
-from evalkit.run.decision import Decision
+from evalkit.run.decision import CostRow, Decision, stored_decision
+from evalkit.run.findings import StoredFindings
+from evalkit.stages.cost.pricing import hosted_basis
 from evalkit.study import Study
-from evalkit.study.sets import EVALUATE_PREFIX
 
-LEFT_OUT = "(left out)"
-_HOLDS_TEXT = re.compile(r"\b(template|system|stop|labels|columns|extra_body)\b")
-_QUOTED = re.compile(r"(?<!\w)'.*?'(?!\w)", re.S)
+_HOLDS_TEXT = re.compile(r"\b(template|system|stop|labels|columns|extra_body)\b")  # keys of a study
+_Row = TypeVar("_Row", bound=NamedTuple)
 
 
-def variant_entry(manifest: dict[str, Any], variant: str, machine: str) -> dict[str, Any]:
-    """Its build and hash. In a merged run, each machine has its own."""
-    origin = manifest.get("merged", {}).get(machine, manifest)
-    return dict((origin.get("variants") or {}).get(variant, {}))
+def typed_rows(kind: type[_Row], table: pd.DataFrame) -> list[_Row]:
+    """The columns that `kind` names. Its defaults stand for empty cells, and for columns that a folder lacks."""
+    cells = table.reindex(columns=kind._fields).astype(object).fillna(kind._field_defaults)
+    return list(map(kind._make, cells.itertuples(index=False)))
 
 
-def on_trust(candidate: Any) -> list[str]:
-    """What its pass takes from the study and not from a measurement: assumed gates, and a declared capacity."""
-    gates = text_of(candidate.assumed).split()
-    unmeasured = known(candidate.replicas) or not (gates or known(candidate.machine))
-    return [*gates, "capacity"] if candidate.evidence == "declared" and unmeasured else gates
+def passes_on_trust(candidate: CostRow) -> bool:
+    return candidate.verdict == "pass" and bool(candidate.on_trust)
 
 
-def passes_on_trust(candidate: Any) -> bool:
-    return bool(candidate.verdict == "pass" and on_trust(candidate))
+def is_hosted(candidate: CostRow) -> bool:
+    return hosted_basis(candidate.price_basis)
 
 
-def is_exact(candidate: Any) -> bool:
-    """A bill by the token follows lengths that vary, and an estimate is only that."""
-    return bool(candidate.price_basis != "by the token" and candidate.evidence != "estimated")
+def is_exact(candidate: CostRow) -> bool:
+    """A hosted API's bill follows lengths that vary, and an estimate is only that."""
+    return not is_hosted(candidate) and candidate.evidence != "estimated"
 
 
-def price_of(candidate: Any) -> Rounded:
+def price_of(candidate: CostRow) -> Rounded:
     """For a month."""
     ends = candidate.usd_per_month, candidate.usd_per_month_low, candidate.usd_per_month_high
     return price(*ends, is_exact(candidate))
+
+
+def monthly(candidate: CostRow) -> str:
+    shown = price_of(candidate)
+    text = f"{shown.value} a month{shown.range and f' ({shown.range})'}"
+    return text if known(candidate.usd_per_month) else "no price"
 
 
 class ReportData:
@@ -58,36 +57,21 @@ class ReportData:
     def __init__(
         self, study: Study, run: Run, decision: Decision | None = None, verdicts: pd.DataFrame | None = None
     ) -> None:
-        self.study, self.run, self.manifest = study, run, run.manifest
+        self.study, self.run, self.info = study, run, run.info
+        self._findings = StoredFindings(run)
         self._records: dict[str, pd.DataFrame] = {}
-        variants, quality = run.table("variants"), run.table("quality")
-        # A server's or a metric's error may quote what it was sent.
-        quoting = variants[variants.reindex(columns=["failed_in"])["failed_in"] != "quantize"]
-        failures = quoting.loc[quoting["status"] == "failed", "error"].dropna()
-        modules = quality[quality["metric"].str.startswith(EVALUATE_PREFIX) & quality["value"].isna()]
-        errors = [*failures, *filter(known, modules.get("note", ()))]
-        self._secrets = [] if study.report.texts else [str(error).rstrip(".") for error in errors]
-        self.variants = self._table(variants)
-        self.quality, self.speed = self._table(quality), self._table(run.table("speed"))
-        self.gates = self._table(run.table("gates") if verdicts is None else verdicts)
-        self.cost = self._table(decision.table if decision else run.table("cost"))
-        self.decision: dict[str, Any] = self._shareable(decision.summary if decision else run.decision)
+        self.variants, self.quality, self.speed = map(run.table, ("variants", "quality", "speed"))
+        self.gates = run.table("gates") if verdicts is None else verdicts
+        decision = decision or stored_decision(run) or Decision()
+        self.decision = decision if study.report.texts else decision.shareable()
+        self.candidates, self.winner = self.decision.rows, self.decision.winner
+        self.subject = self.decision.subject  # what the report is about
+        self._by_name = {row.candidate: row for row in self.candidates}
 
-    def _table(self, table: pd.DataFrame) -> pd.DataFrame:
-        return table.map(self._shareable) if self._secrets else table
-
-    def _shareable(self, content: Any) -> Any:
-        if isinstance(content, dict):
-            return {key: self._shareable(value) for key, value in content.items()}
-        if isinstance(content, list):
-            return [self._shareable(value) for value in content]
-        for secret in self._secrets if isinstance(content, str) else ():
-            content = content.replace(secret, f"an error {LEFT_OUT}")
-        return content
-
-    def unquoted(self, text: str) -> str:
-        """A remark on the user's data, without the column names or labels that it quotes if those are private."""
-        return text if self.study.report.texts else _QUOTED.sub(LEFT_OUT, self._shareable(text))
+    def worded(self, text: object, on_data: bool = True) -> Finding:
+        """A note or a cell, without the user's own texts if those are private."""
+        found = self._findings.of(text, on_data)
+        return found if self.study.report.texts else found.shareable()
 
     def command(self, command: str) -> str:
         """Without the settings that hold a template, a system prompt or labels, if those are private."""
@@ -102,7 +86,7 @@ class ReportData:
 
     def notes(self, *stages: str) -> list[Note]:
         found = (note for stage in stages or (None,) for note in self.run.notes(stage))
-        return [note._replace(text=self.unquoted(note.text)) for note in found]
+        return [note._replace(text=self.worded(note.text)) for note in found]
 
     def records(self, name: str) -> pd.DataFrame:
         if name not in self._records:
@@ -130,7 +114,7 @@ class ReportData:
     @cached_property
     def _hues(self) -> dict[str, int]:
         offers = (offer.variant or offer.name for offer in self.study.offers)
-        alone = set(self.cost["variant"].fillna(self.cost["offer"])) if len(self.cost) else set()
+        alone = {each.variant or each.offer for each in self.candidates}
         names = [
             *(variant.name for variant in self.study.variants),
             *(name for name in offers if name in alone),
@@ -141,35 +125,16 @@ class ReportData:
         """A variant's place in the palette, the same in every chart. Offers without one come after."""
         return self._hues.get(variant, len(self._hues))
 
-    def hue_of(self, candidate: Any) -> int:
-        return self.hue(candidate.variant if known(candidate.variant) else candidate.offer)
+    def hue_of(self, candidate: CostRow) -> int:
+        return self.hue(candidate.variant or candidate.offer)
 
-    @cached_property
-    def _candidates(self) -> dict[Any, Any]:
-        return {row.candidate: row for row in self.cost.itertuples()}
-
-    def candidate(self, name: str | None) -> Any:
-        """A row of cost.csv, or None."""
-        return self._candidates.get(name)
+    def candidate(self, name: str) -> CostRow:
+        return self._by_name[name]
 
     def verdicts(self, variant: str, machine: str) -> pd.DataFrame:
         """Its rows of gates.csv: those of every machine, for an offer that was not run on."""
         rows = self.gates[self.gates["variant"] == variant]
-        return rows[rows["machine"] == machine] if known(machine) else rows
-
-    def trusted_at(self, level: Any) -> list[str]:
-        """`on_trust` for a row of records/break_even. An older folder has only today's assumed gates."""
-        today = self.candidate(level.candidate)
-        return on_trust(today._replace(assumed=getattr(level, "assumed", today.assumed)))
-
-    @property
-    def winner(self) -> Any:
-        return self.candidate(self.decision.get("recommended"))
-
-    @property
-    def subject(self) -> Any:
-        """The candidate that the report is about: the winner, or else the one that came closest."""
-        return self.winner or self.candidate(self.decision.get("closest"))
+        return rows[rows["machine"] == machine] if machine else rows
 
     @property
     def bulk(self) -> bool:
@@ -198,12 +163,3 @@ class ReportData:
     def time_metric(self) -> str:
         """The one that stands for speed where there is room for only one."""
         return next(iter(self.targets_ms), "latency_ms_p95")
-
-
-def monthly(candidate: Any) -> str:
-    shown = price_of(candidate)
-    return (
-        f"{shown.value} a month{shown.range and f' ({shown.range})'}"
-        if known(candidate.usd_per_month)
-        else "no price"
-    )

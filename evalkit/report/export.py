@@ -55,15 +55,14 @@ def _write(notebook: Any, folder: Path, run: Run) -> Path:
     exporter.config.NbConvertBase.display_data_priority = _SHOWN_TYPES
     resources = {
         "metadata": {"path": str(folder)},
-        "title": f"{run.manifest.get('study', {}).get('name', 'study')}: evalkit report",
+        "title": f"{(run.info.study or {}).get('name', 'study')}: evalkit report",
         "style": asset("parts.css") + asset("page.css"),
         "contents": contents,
     }
     page, _ = exporter.from_notebook_node(notebook, resources)
     if f'href="{run.changed_answers.name}"' not in page:
-        run.changed_answers.unlink(
-            missing_ok=True
-        )  # an earlier report's may hold texts that this one leaves out
+        # An earlier report's may hold texts that this one leaves out.
+        run.changed_answers.unlink(missing_ok=True)
     with atomic(run.report) as partial:
         partial.write_text(page, encoding="utf-8")
     return run.report

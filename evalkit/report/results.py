@@ -58,7 +58,7 @@ class Results(Run):
         return Shown(chart_html(name, chart), chart.sentence)
 
     def _repr_html_(self) -> str:
-        if "study" not in self.manifest:
+        if self.info.study is None:
             return Shown(paragraph(f"{self.path} holds no run yet.", quiet=True)).html
         where = paragraph(str(self.report if self.report.exists() else self.path), quiet=True)
         return Shown(part("answer", first_screen(ReportData(self.study, self))) + where).html

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import pandas as pd
 
@@ -29,7 +29,7 @@ _METRICS = {
     "recall_at_100": "recall@100",
 }
 _MULTIPLES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
-_TIMES = {"ttft_ms": "time to first token", "tpot_ms": "time per token", "latency_ms": "latency"}
+TIMES = {"ttft_ms": "time to first token", "tpot_ms": "time per token", "latency_ms": "latency"}
 
 
 class Unit(NamedTuple):
@@ -40,6 +40,17 @@ class Unit(NamedTuple):
 PLAIN = Unit("", 1)
 
 
+class Measured(Protocol):
+    """A row of quality.csv or speed.csv."""
+
+    @property
+    def value(self) -> float: ...
+    @property
+    def low(self) -> float: ...
+    @property
+    def high(self) -> float: ...
+
+
 class Rounded(NamedTuple):
     value: str
     range: str  # empty where there is no interval, or none that shows at these digits
@@ -48,11 +59,11 @@ class Rounded(NamedTuple):
         return f"{self.value} ({self.range})" if self.range else self.value
 
 
-def known(value: Any) -> bool:
+def known(value: object) -> bool:
     return bool(pd.notna(value)) and value not in ("", math.inf, -math.inf)
 
 
-def text_of(value: Any) -> str:
+def text_of(value: object) -> str:
     return str(value) if known(value) else ""
 
 
@@ -104,7 +115,7 @@ def in_unit(unit: Unit, value: float, low: float, high: float) -> Rounded:
     return rounded(*ends, f" {unit.name}", most_digits=3) if unit.name else rounded(*ends)
 
 
-def figure_of(row: Any, unit: Unit = PLAIN) -> Rounded:
+def figure_of(row: Measured, unit: Unit = PLAIN) -> Rounded:
     return in_unit(unit, row.value, row.low, row.high)
 
 
@@ -189,7 +200,7 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
 
 
-def sentences(*parts: Any) -> str:
+def sentences(*parts: object) -> str:
     return " ".join(part for part in parts if isinstance(part, str) and part)
 
 
@@ -205,4 +216,4 @@ def metric_name(metric: str) -> str:
 def time_name(metric: str) -> str:
     """`ttft_ms_p95` is the p95 time to first token."""
     measure, _, percentile = metric.rpartition("_")
-    return f"{'median' if percentile == 'p50' else percentile} {_TIMES[measure]}"
+    return f"{'median' if percentile == 'p50' else percentile} {TIMES[measure]}"

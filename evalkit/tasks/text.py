@@ -27,12 +27,12 @@ from evalkit.core.stats import (
     ratio_mean,
     unpaired_difference,
 )
-from evalkit.core.text_files import Text, decode, read_bytes
+from evalkit.core.text_files import Text
 from evalkit.inputs import locations
 from evalkit.inputs.cells import as_text
 from evalkit.inputs.columns import Layout, clean, find_columns
 from evalkit.inputs.sets import Item, ReferenceSet, scoring_order
-from evalkit.inputs.table import is_packed_table, parse_table
+from evalkit.inputs.table import parse_table, read_content
 from evalkit.models.kinds import CLASSIFIER, EMBEDDER, GENERATOR, ModelKind
 from evalkit.runtimes import worker
 from evalkit.study import SetSpec
@@ -354,9 +354,10 @@ TASK = TextTask()
 
 def _read_text(path: Path, spec: SetSpec) -> tuple[Text, list[str]]:
     """The text and its paragraphs: a table's rows, or else what blank lines set apart, or else its lines."""
-    data = read_bytes(path)
-    if not (spec.columns or is_packed_table(data) or _TABLE_SUFFIXES & set(map(str.lower, path.suffixes))):
-        text, notes = decode(path, data)
+    content = read_content(path)
+    tabular = spec.columns or _TABLE_SUFFIXES & set(map(str.lower, path.suffixes))
+    if isinstance(content, Text) and not tabular:
+        text, notes = content
         first_line = text[:200].partition("\n")[0]
         if not (
             _JSON_OBJECTS.match(text)
@@ -365,7 +366,7 @@ def _read_text(path: Path, spec: SetSpec) -> tuple[Text, list[str]]:
             text = text.removesuffix("\n")  # as llama-perplexity does
             by_blank_lines = "\n\n" in text.strip()
             return Text(text, notes), re.split(r"\n\s*\n" if by_blank_lines else "\n", text)
-    table = parse_table(path, data, LAYOUT.expected_names(spec.columns))
+    table = parse_table(path, content, LAYOUT.expected_names(spec.columns))
     cells = find_columns(table, LAYOUT, spec).cells("text")
     written = [as_text(cell) for cell in cells]
     if all(cell.endswith("\n") for cell in written if cell.strip()):

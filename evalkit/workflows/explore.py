@@ -17,6 +17,7 @@ from evalkit.report.sections.changed_answers import answered_items, change_cards
 from evalkit.report.sections.first_screen import first_screen
 from evalkit.report.wording import capital, counted, metric_name, time_name
 from evalkit.stages.cost import what_if
+from evalkit.stages.cost.pricing import pricing_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.stages.quality.gates import verdicts_of
 from evalkit.study import Study, stored_study
@@ -51,14 +52,8 @@ def _prices(study: Study, run: Results) -> dict[str, tuple[str, str]]:
     if any(not variant.endpoint for variant in study.variants):
         places = {"machine": offers.machine, **places}
     for place, offer in places.items():
-        if offer.by_the_token:
-            for side, usd in (("input", offer.input_usd_per_mtok), ("output", offer.output_usd_per_mtok)):
-                price = "" if usd is None else f"{usd:g}/Mtok"
-                fields[f"{place}.{side}_price"] = f"{offer.name}: {side} price", price
-        elif offer.owned:
-            fields[f"{place}.owned.purchase"] = f"{offer.name}: purchase", f"{offer.owned.purchase_usd:.10g}"
-        else:
-            fields[f"{place}.price"] = f"{offer.name}: price", offer.price or ""
+        for key, (label, value) in pricing_of(offer).fields().items():
+            fields[f"{place}.{key}"] = f"{offer.name}: {label}", value
     return fields
 
 
@@ -138,9 +133,8 @@ class Explorer:
         return widgets.VBox([controls, self.outcome])
 
     def changed_answers(self) -> widgets.Widget | Shown:
-        shown = self.study.report.model_copy(
-            update={"texts": True}
-        )  # they are the user's own, on their screen
+        # The texts are the user's own, on their screen.
+        shown = self.study.report.model_copy(update={"texts": True})
         data = ReportData(self.study.model_copy(update={"report": shown}), self.run)
         items = answered_items(data)
         items = items[items["changed"]]

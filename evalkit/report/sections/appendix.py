@@ -5,7 +5,7 @@ from pathlib import PurePath
 from markupsafe import Markup
 
 from evalkit.core.units import show_bytes, show_duration, show_number
-from evalkit.report.data import ReportData, on_trust, variant_entry
+from evalkit.report.data import ReportData
 from evalkit.report.markup import NOTHING, Cell, Line, bullets, paragraph, part, table, titled
 from evalkit.report.sections.first_screen import REPLICA
 from evalkit.report.sections.key_figures import hardware_words
@@ -39,10 +39,12 @@ def remarks(data: ReportData, stage: str) -> Markup:
 
 
 def prices(data: ReportData) -> Markup:
-    lines = []
-    for each in data.cost.dropna(subset="price_basis").drop_duplicates("offer").itertuples():
-        stated = text_of(each.price_source) or "the study"
-        lines.append([Cell(each.offer), each.price_basis, stated, text_of(each.price_date) or "undated"])
+    offers: dict[str, list[str]] = {}
+    for each in (each for each in data.candidates if each.price_basis):
+        offers.setdefault(
+            each.offer, [each.price_basis, each.price_source or "the study", each.price_date or "undated"]
+        )
+    lines = [[offer, *cells] for offer, cells in offers.items()]
     return table(["Offer", "Basis", "Source of the price", "Date"], lines, words=4)
 
 
@@ -52,7 +54,7 @@ def _terms(entries: dict[str, str]) -> Markup:
 
 
 def method(data: ReportData) -> Markup:
-    evidence, gated = set(data.cost["evidence"]), {gate.metric for gate in data.study.gates}
+    evidence, gated = {each.evidence for each in data.candidates}, {gate.metric for gate in data.study.gates}
     entries = {}
     if len(data.quality):
         entries["Quality"] = sentences(
@@ -88,7 +90,7 @@ def method(data: ReportData) -> Markup:
 
 def assumptions(data: ReportData) -> Markup:
     study, wanted = data.study, data.study.availability
-    trusted = filter(on_trust, data.cost.itertuples())
+    trusted = (each for each in data.candidates if each.on_trust)
     routing = "in turn" if study.routing == "round_robin" else "at random"
     sizing = f"A replica is at most {percent(study.max_utilization)} busy at the peak. Requests go to them {routing}."
     targets = [f"{time_name(metric)} within {duration(ms)}" for metric, ms in data.targets_ms.items()]
@@ -97,7 +99,7 @@ def assumptions(data: ReportData) -> Markup:
         "Latency targets": targets or ["no target was set"],
         "Failed requests": [
             when(
-                "errors" in data.cost,
+                "errors" in data.run.table("cost"),  # an older folder was decided without this gate
                 f"at most {show_number(100 * study.slo.error_rate)}% may fail or be rejected",
             )
         ],
@@ -110,7 +112,7 @@ def assumptions(data: ReportData) -> Markup:
             when(wanted.recovery_s, f"recovery within {show_duration(wanted.recovery_s or 0)}"),
         ],
         "Hosted APIs": [when(study.self_hosted_only, "ruled out, since the data may not leave")],
-        "Taken on trust": [f"the {listed(on_trust(each))} of {each.candidate}" for each in trusted],
+        "Taken on trust": [f"the {listed(each.on_trust)} of {each.candidate}" for each in trusted],
     }
     worded = {
         name: f"{capital('; '.join(filter(None, parts)))}." for name, parts in entries.items() if any(parts)
@@ -122,8 +124,8 @@ def assumptions(data: ReportData) -> Markup:
                 | worded
                 | {"Sizing": sentences(when(not data.bulk, sizing), "A month is 730 hours.")}
             ),
-            titled("Prices", prices(data) if len(data.cost) else NOTHING),
-            titled("Defaults that were used", bullets(data.manifest.get("defaults", []))),
+            titled("Prices", prices(data)),
+            titled("Defaults that were used", bullets(data.info.defaults)),
         ]
     )
 
@@ -146,10 +148,15 @@ def _variants(data: ReportData) -> Markup:
             Cell(text_of(each.runtime), when(each.runtime != "endpoint", device)),
             Cell(text_of(each.precision), when("," in types, types)),
             Cell(show_bytes(each.size_bytes), bits) if known(each.size_bytes) else "",
-            _short(variant_entry(data.manifest, each.variant, each.machine).get("sha256")),
+            _short(data.info.variant(each.variant, each.machine).sha256),
         ]
         lines.append(
-            Line(cells, "" if each.status == "ok" else f"{each.status.title()}: {text_of(each.error)}")
+            Line(
+                cells,
+                ""
+                if each.status == "ok"
+                else f"{each.status.title()}: {data.worded(each.error, on_data=False)}",
+            )
         )
     return table(["Variant", "Runtime", "Precision", "Size", "SHA-256"], lines, 3)
 
@@ -168,32 +175,30 @@ def _builds(data: ReportData, machine: str) -> list[str]:
 
 
 def materials(data: ReportData) -> Markup:
-    manifest, models, machines = data.manifest, [], {}
-    for name, model in manifest.get("models", {}).items():
-        parameters = f"{show_number(model['shape']['parameters'] / 1e6)}M"
-        models.append([name, parameters, _short(model.get("commit")), _short(model.get("sha256"))])
+    manifest, models, machines = data.info, [], {}
+    for name, model in manifest.models.items():
+        parameters = f"{show_number(model.shape['parameters'] / 1e6)}M"
+        models.append([name, parameters, _short(model.commit), _short(model.sha256)])
     sources = [
         [
             spec.name,
             spec.kind,
             PurePath(spec.path).name if spec.path.startswith("/") else spec.path,
-            _short(entry["sha256"]),
+            _short(entry.sha256),
         ]
         for spec in data.study.sets
-        if (entry := manifest.get("data", {}).get(spec.name))
+        if (entry := manifest.data.get(spec.name))
     ]
     if log := data.study.workload.log:
-        sources.append(
-            ["traffic", "request log", PurePath(log).name, _short(manifest.get("traffic", {}).get("sha256"))]
-        )
-    for name, hardware in manifest.get("hardware", {}).items():
+        sources.append(["traffic", "request log", PurePath(log).name, _short(manifest.traffic.sha256)])
+    for name, hardware in manifest.hardware.items():
         versions = ", ".join(
-            f"{package} {version}" for package, version in manifest.get("versions", {}).get(name, {}).items()
+            f"{package} {version}" for package, version in manifest.versions.get(name, {}).items()
         )
-        sets = ", ".join(hardware.get("instruction_sets", []))
+        sets = ", ".join(hardware.instruction_sets)
         parts = (
-            f"{hardware['cpu']}{sets and f' ({sets})'}, {hardware_words(hardware)}",
-            hardware.get("system"),
+            f"{hardware.cpu}{sets and f' ({sets})'}, {hardware_words(hardware)}",
+            hardware.system,
             versions,
             *_builds(data, name),
         )
@@ -209,12 +214,12 @@ def materials(data: ReportData) -> Markup:
 
 
 def repeat(data: ReportData) -> Markup:
-    manifest = data.manifest
-    by_hand = manifest.get("merged", {}) if "cluster" not in manifest else {}
-    steps = {f"On {machine}:": [origin.get("command")] for machine, origin in by_hand.items()}
-    steps = steps or {"": [manifest.get("command")]}
+    manifest = data.info
+    by_hand = (manifest.merged or {}) if manifest.cluster is None else {}
+    steps = {f"On {machine}:": [origin.command or ""] for machine, origin in by_hand.items()}
+    steps = steps or {"": [manifest.command or ""]}
     then = "with those runs' folders under the names here" if by_hand else "where RUN is that run's folder"
-    steps[f"Then, {then}:"] = manifest.get("afterwards", [])
+    steps[f"Then, {then}:"] = manifest.afterwards
     commands = {where: texts for where, texts in steps.items() if any(texts)}
     if not commands:
         return NOTHING

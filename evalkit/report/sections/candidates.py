@@ -1,7 +1,5 @@
 """The candidates side by side, with their verdicts and prices."""
 
-from typing import Any
-
 from markupsafe import Markup
 
 from evalkit.report.charts import Row
@@ -17,26 +15,26 @@ from evalkit.report.wording import (
     percent,
     price,
     sentences,
-    text_of,
     time_name,
     when,
 )
+from evalkit.run.decision import CostRow
 
 FIRST_CANDIDATES = 12
 _FIRST_COMMANDS = 3
 
 
-def name_cell(data: ReportData, candidate: Any, small: str = "") -> Cell:
+def name_cell(data: ReportData, candidate: CostRow, small: str = "") -> Cell:
     return Cell(candidate.candidate, small, data.hue_of(candidate))
 
 
-def unit_price(candidate: Any, column: str) -> str:
+def unit_price(candidate: CostRow, value: float) -> str:
     """It is no surer than the monthly cost that it is a share of."""
-    value, exact = getattr(candidate, column), is_exact(candidate) and not price_of(candidate).range
+    exact = is_exact(candidate) and not price_of(candidate).range
     return when(known(value), price(value, exact=exact).value)
 
 
-def cost_row(data: ReportData, candidate: Any, value: float, low: float, high: float) -> Row:
+def cost_row(data: ReportData, candidate: CostRow, value: float, low: float, high: float) -> Row:
     trusted = passes_on_trust(candidate)
     verdict = "recommended" if candidate.label == "recommended" else candidate.verdict
     return Row(
@@ -52,9 +50,9 @@ def cost_row(data: ReportData, candidate: Any, value: float, low: float, high: f
     )
 
 
-def _verdict(candidate: Any) -> Cell:
-    gate = text_of(candidate.failed_gate).replace("_", " ")
-    label = text_of(candidate.label)
+def _verdict(candidate: CostRow) -> Cell:
+    gate = candidate.failed_gate.replace("_", " ")
+    label = candidate.label
     if passes_on_trust(candidate):
         return Cell("on trust", label, badge="trust")
     if label == "recommended":
@@ -63,25 +61,25 @@ def _verdict(candidate: Any) -> Cell:
 
 
 def candidates(data: ReportData) -> Markup:
-    margin, lines = next(iter(main_metrics(data)), None), []
-    for each in data.cost.itertuples():
-        row = margin.row_for(each) if margin else None
-        quality = Cell(*margin.show(row)) if margin and row else Cell("unknown" if margin else "")
-        if margin and row and margin.difference and each.variant == data.study.reference:
+    main, lines = next(iter(main_metrics(data)), None), []
+    for each in data.candidates:
+        row = main.row_for(each) if main else None
+        quality = Cell(*main.show(row)) if main and row else Cell("unknown" if main else "")
+        if main and row and main.difference and each.variant == data.study.reference:
             quality = Cell("reference")
-        if row and not known(each.machine):
+        if row and not each.machine:
             quality = quality._replace(small=f"on {row.machine}")
-        wait_ms = 1000 * each.job_s if data.bulk else getattr(each, data.time_metric)
+        wait_ms = 1000 * each.job_s if data.bulk else each.time_ms(data.time_metric)
         fleet = (
             Cell(f"{each.replicas:,.0f}", when(not data.bulk, f"{percent(each.utilization)} busy"))
             if known(each.replicas)
             else Cell("")
         )
         cells: Cells = [
-            name_cell(data, each, text_of(each.evidence)),
+            name_cell(data, each, each.evidence),
             _verdict(each),
             Cell(*price_of(each)),
-            unit_price(each, "usd_per_1k_requests"),
+            unit_price(each, each.usd_per_1k_requests),
             fleet,
             quality,
             duration(wait_ms) if known(wait_ms) else "",
@@ -95,7 +93,7 @@ def candidates(data: ReportData) -> Markup:
             )
         )
     headings = ["Candidate", "Verdict", "A month", "Per 1,000 requests", "Replicas"]
-    headings += [capital(metric_name(margin.metric)) + when(margin.difference, " change") if margin else ""]
+    headings += [capital(metric_name(main.metric)) + when(main.difference, " change") if main else ""]
     headings += ["Time for the job" if data.bulk else capital(time_name(data.time_metric))]
     rest = lines[FIRST_CANDIDATES:]
     return table(headings, lines[:FIRST_CANDIDATES], 2) + folded(
@@ -104,19 +102,23 @@ def candidates(data: ReportData) -> Markup:
 
 
 def unit_costs(data: ReportData) -> Markup:
-    columns = ("usd_per_1k_requests", "usd_per_1k_requests_at_full", "usd_per_mtok", "usd_per_mtok_at_full")
-    lines: list[Cells] = [
-        [name_cell(data, each), *(unit_price(each, column) or "unknown" for column in columns)]
-        for each in data.cost.dropna(subset="usd_per_month").itertuples()
-    ]
+    lines: list[Cells] = []
+    for each in (each for each in data.candidates if known(each.usd_per_month)):
+        prices = (
+            each.usd_per_1k_requests,
+            each.usd_per_1k_requests_at_full,
+            each.usd_per_mtok,
+            each.usd_per_mtok_at_full,
+        )
+        lines.append([name_cell(data, each), *(unit_price(each, usd) or "unknown" for usd in prices)])
     headings = ["Candidate", "Per 1,000 requests", "If never idle", "Per million tokens", "If never idle"]
     return folded("Cost per request and per token, as used and if never idle", table(headings, lines))
 
 
 def worth_measuring(data: ReportData) -> Markup:
-    by_command: dict[str, Any] = {}
-    for entry in data.decision.get("worth_measuring", []):
-        by_command.setdefault(entry["command"], data.candidate(entry["candidate"]))
+    by_command: dict[str, CostRow] = {}
+    for entry in data.decision.worth_measuring:
+        by_command.setdefault(entry.command, data.candidate(entry.candidate))
     blocks = [
         paragraph(f"{each.candidate} is estimated at {monthly(each)}. On that hardware, run:")
         + part("command", data.command(command))

@@ -1,6 +1,6 @@
 """The items on which a variant answered otherwise than the reference."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
@@ -37,7 +37,7 @@ def answered_items(data: ReportData) -> pd.DataFrame:
     return data.labelled(items)
 
 
-def _excerpt(text: Any, most: int | None) -> str:
+def _excerpt(text: object, most: int | None) -> str:
     text = text_of(text).strip()
     return f"{text[: most // 2]} […] {text[-most // 2 :]}" if most and len(text) > most else text or "(empty)"
 

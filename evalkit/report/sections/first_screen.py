@@ -2,17 +2,18 @@
 
 import re
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from evalkit.report.data import ReportData, monthly, on_trust, passes_on_trust, price_of
+from evalkit.core.findings import Finding, headed, joined
+from evalkit.report.data import ReportData, is_hosted, monthly, passes_on_trust, price_of
 from evalkit.report.sections.key_figures import KeyFigure, key_figures, shown_gate, task_scores
 from evalkit.report.sections.latency import compared_latencies
 from evalkit.report.sections.quality import METRICS
 from evalkit.report.sections.traffic import sensitivities
 from evalkit.report.sections.warnings import rank_warnings
 from evalkit.report.sections.workload import describe_workload
-from evalkit.report.wording import capital, counted, known, listed, percent, sentences, text_of, when
-from evalkit.stages.cost.decision.table import GATES
+from evalkit.report.wording import capital, counted, known, listed, percent, sentences, when
+from evalkit.run.decision import GATES, CostRow
 from evalkit.study.variants import Variant
 
 _TARGETS = {
@@ -47,31 +48,34 @@ class Term(NamedTuple):
 class FirstScreen(NamedTuple):
     status: str  # the decision's, or "on_trust" or "undecided"
     eyebrow: str
-    headline: str
+    choice: str
+    price: str  # ends the headline, and is set apart in it
     lead: str
     tiles: list[KeyFigure]
     terms: list[Term]
     warnings: list[str]
     glossary: str = ""
 
+    @property
+    def headline(self) -> str:
+        return self.choice + self.price
 
-def measured_losers(data: ReportData) -> list[Any]:
+
+def measured_losers(data: ReportData) -> list[CostRow]:
     """Every candidate that was run on its own machine, if none of them passes."""
-    rows = data.labelled(data.cost.dropna(subset="machine"))
-    return [] if (rows["verdict"] == "pass").any() else list(rows.itertuples())
+    rows = sorted((row for row in data.candidates if row.machine), key=data.hue_of)
+    return [] if any(row.verdict == "pass" for row in rows) else rows
 
 
-def _missed(candidate: Any) -> list[str]:
-    failed = [gate for gate in (*GATES, "errors") if getattr(candidate, gate, None) == "fail"]
-    gates = dict.fromkeys([*failed, candidate.failed_gate] if candidate.verdict == "fail" else [])
-    return [_TARGETS.get(gate, gate) for gate in gates]
+def _missed(candidate: CostRow) -> list[str]:
+    return [_TARGETS.get(gate, gate) for gate in candidate.failed_gates]
 
 
-def _missed_by_all(losers: list[Any]) -> list[str]:
+def _missed_by_all(losers: list[CostRow]) -> list[str]:
     return [target for target in _missed(losers[0]) if all(target in _missed(each) for each in losers)]
 
 
-def all_missed(losers: list[Any]) -> str:
+def all_missed(losers: list[CostRow]) -> str:
     """As a headline."""
     if any(each.verdict != "fail" for each in losers):
         return "No measured variant is known to pass"
@@ -80,7 +84,7 @@ def all_missed(losers: list[Any]) -> str:
     return f"{who or f'All {count} measured variants'} missed {listed(_missed_by_all(losers)) or 'a target'}"
 
 
-def who_missed_what(data: ReportData, losers: list[Any]) -> str:
+def who_missed_what(data: ReportData, losers: list[CostRow]) -> str:
     """All that `all_missed` leaves out."""
     told, fates = _missed_by_all(losers), dict[str, list[str]]()
     lost = data.variants[data.variants["status"] != "ok"]
@@ -90,51 +94,49 @@ def who_missed_what(data: ReportData, losers: list[Any]) -> str:
         if (each.variant, each.machine) in absent:
             own = ["did not run"]
         elif each.verdict != "fail":
-            own = [f"could not be judged on {text_of(each.failed_gate)}"]
+            own = [f"could not be judged on {each.failed_gate}"]
         for fate in own:
-            fates.setdefault(fate, []).append(each.label)
+            fates.setdefault(fate, []).append(data.label(each.variant, each.machine))
     return sentences(*(f"{listed(names)} {fate}." for fate, names in fates.items()))
 
 
-def closest_measured(data: ReportData, losers: list[Any]) -> Any:
+def closest_measured(data: ReportData, losers: list[CostRow]) -> CostRow | None:
     """An older folder names none. There it is the closest of all, or else the cheapest that missed the least."""
 
-    def distance(each: Any) -> tuple[Any, ...]:
-        return each.candidate != data.subject.candidate, len(_missed(each)) or len(_TARGETS), each.Index
+    def distance(each: CostRow) -> tuple[bool, int, int]:
+        return each is not data.subject, len(_missed(each)) or len(_TARGETS), data.candidates.index(each)
 
-    return data.candidate(data.decision.get("closest_measured")) or min(losers, key=distance, default=None)
+    return data.decision.row(data.decision.closest_measured) or min(losers, key=distance, default=None)
 
 
-def trial_command(data: ReportData, candidate: Any) -> str:
+def trial_command(data: ReportData, candidate: CostRow) -> str:
     """What follows the candidate's advice, where no new measurement is needed for that."""
-    settings = text_of(getattr(candidate, "settings", ""))
-    return settings and data.command(f"evalkit decide RUN {settings}")
+    return candidate.settings and data.command(f"evalkit decide RUN {candidate.settings}")
 
 
-def _advice(data: ReportData, winner: Any) -> str:
-    ending = when(known(winner.usd_per_month), f", for {price_of(winner).value} a month")
-    if winner.price_basis == "by the token":
-        return f"use the hosted API {winner.offer}{ending}"
-    what = [counted(winner.replicas, "replica")] if known(winner.replicas) else []
-    what += [winner.variant] if known(winner.variant) else []
+def _advice(data: ReportData, winner: CostRow) -> tuple[str, str]:
+    """What to do, and the price that ends the sentence."""
+    price = when(known(winner.usd_per_month), f"for {price_of(winner).value} a month")
+    comma = when(price, ", ")
+    if is_hosted(winner):
+        return f"use the hosted API {winner.offer}{comma}", price
+    what = filter(None, [when(known(winner.replicas), counted(winner.replicas, "replica")), winner.variant])
     unnamed = winner.offer == "local" and "name" not in data.study.machine.model_fields_set
-    where = (
-        "" if not known(winner.offer) else " on the measured machine" if unnamed else f" on {winner.offer}"
-    )
-    return f"run {' of '.join(what)}{where}{ending}"
+    where = " on the measured machine" if unnamed else when(winner.offer, f" on {winner.offer}")
+    return f"run {' of '.join(what)}{where}{comma}", price
 
 
-def _trust(candidate: Any) -> str:
-    gates = on_trust(candidate)
+def _trust(candidate: CostRow) -> str:
+    gates = candidate.on_trust
     return when(gates, f"Its {listed(gates, 5)} {'is' if len(gates) == 1 else 'are'} taken on trust.")
 
 
-def _claim(data: ReportData, winner: Any) -> str:
-    gates = listed(gate for gate in GATES if known(getattr(winner, gate)) and gate not in on_trust(winner))
-    passes, count = f"passes on {gates}" if gates else "carries the traffic", len(data.cost)
-    if on_trust(winner):
+def _claim(data: ReportData, winner: CostRow) -> str:
+    gates = listed(gate for gate in GATES if gate in winner.gates and gate not in winner.on_trust)
+    passes, count = f"passes on {gates}" if gates else "carries the traffic", len(data.candidates)
+    if winner.on_trust:
         passes = "passes if the study's assumptions hold"
-    if not data.decision.get("compared"):
+    if not data.decision.compared:
         claim = f"It {passes}, but has no price, so its cost was not compared."
     elif count == 1:
         claim = f"It is the only candidate, and {passes}."
@@ -143,26 +145,26 @@ def _claim(data: ReportData, winner: Any) -> str:
     return sentences(claim, _trust(winner))
 
 
-def _opening(data: ReportData, losers: list[Any]) -> tuple[str, str]:
-    """The headline and the lead. That nothing measured passes comes before any win on trust."""
+def _opening(data: ReportData, subject: CostRow, losers: list[CostRow]) -> tuple[str, str, str]:
+    """The headline, its price and the lead. That nothing measured passes comes before any win on trust."""
     settled = losers and all(each.verdict == "fail" for each in losers)
     fates = sentences(f"{all_missed(losers)}." if settled else "", losers and who_missed_what(data, losers))
     if not (winner := data.winner):
-        unsettled = data.decision["status"] == "inconclusive"
-        closest = f"{data.subject.candidate} comes closest, and these are its figures."
+        unsettled = data.decision.status == "inconclusive"
+        closest = f"{subject.candidate} comes closest, and these are its figures."
         headline = "No candidate is known to pass yet" if unsettled else "No candidate passes"
-        return headline, sentences(when(len(losers) > 1, fates), closest)
-    advice = _advice(data, winner)
-    if losers and on_trust(winner):
-        fallback = f"The fallback, shown below, is to {advice}."
-        return all_missed(losers), sentences(who_missed_what(data, losers), fallback, _trust(winner))
-    headline = f"On trust: {advice}" if on_trust(winner) else capital(advice)
-    return headline, sentences(fates, _claim(data, winner))
+        return headline, "", sentences(when(len(losers) > 1, fates), closest)
+    advice, price = _advice(data, winner)
+    if losers and winner.on_trust:
+        fallback = f"The fallback, shown below, is to {advice}{price}."
+        return all_missed(losers), "", sentences(who_missed_what(data, losers), fallback, _trust(winner))
+    headline = f"On trust: {advice}" if winner.on_trust else capital(advice)
+    return headline, price, sentences(fates, _claim(data, winner))
 
 
-def _glossary(data: ReportData, subject: Any) -> str:
+def _glossary(data: ReportData, subject: CostRow) -> str:
     """Only the words that this screen uses."""
-    named = subject if known(subject.variant) else closest_measured(data, measured_losers(data))
+    named = subject if subject.variant else closest_measured(data, measured_losers(data))
     named = named or _cheapest_measured(data) or subject
     variant = next((each for each in data.study.variants if each.name == named.variant), None)
     built = data.variants.loc[data.variants["variant"] == named.variant, "precision"].dropna()
@@ -174,7 +176,7 @@ def _glossary(data: ReportData, subject: Any) -> str:
     )
 
 
-def _on_the_task(data: ReportData, subject: Any) -> Term:
+def _on_the_task(data: ReportData, subject: CostRow) -> Term:
     """The scores that have no tile, or else that there is none."""
     if not (scores := task_scores(data, subject)):
         unscored = "No set with right answers was scored, so how well it does your task is unknown."
@@ -192,27 +194,23 @@ def _on_the_task(data: ReportData, subject: Any) -> Term:
     return Term("Other scores", sentences(*texts))
 
 
-def _workload_term(data: ReportData, subject: Any) -> Term:
+def _workload_term(data: ReportData, subject: CostRow) -> Term:
     variant = next((each for each in data.study.variants if each.name == subject.variant), None)
     model = (variant.model or (None if variant.endpoint else data.study.model)) if variant else None
-    return Term("The job", describe_workload(data, model, data.decision.get("warnings", [])))
+    return Term("The job", describe_workload(data, model, data.decision.warnings))
 
 
-def _mismatch(candidate: Any) -> str:
-    return text_of(getattr(candidate, "hardware_mismatch", ""))
-
-
-def _certainty(data: ReportData, winner: Any) -> str:
+def _certainty(data: ReportData, winner: CostRow) -> str:
     compared = compared_latencies(data)
     own = compared[(compared["variant"] == winner.variant) & (compared["machine"] == winner.machine)]
     tests = own[own["held_out"].astype(bool)]
     if winner.evidence == "simulated":
-        source = "was measured" if known(winner.machine) else "is from the llama-bench results in the study"
+        source = "was measured" if winner.machine else "is from the llama-bench results in the study"
         check = "which no load test checked"
         if len(tests):
             off, requests = tests["error"].abs().max(), tests.drop_duplicates("scenario")["n"].sum()
             check = f"whose latencies were off by up to {percent(off)} in load tests of {counted(requests, 'request')}"
-        timed = _mismatch(winner) or f"Its speed {source}."
+        timed = winner.hardware_mismatch or f"Its speed {source}."
         basis = f"{timed} The replicas come from a simulation, {check}."
         if not known(winner.replicas_high):
             basis += " At the slow end of the measurements, no number of replicas meets the target."
@@ -227,18 +225,18 @@ def _certainty(data: ReportData, winner: Any) -> str:
     else:
         given = "capacity" if known(winner.replicas) else "prices and token counts"
         basis = f"This rests on the {given} given in the study, and not on a measurement."
-    basis = sentences(when(winner.evidence != "simulated", _mismatch(winner)), basis)
+    basis = sentences(when(winner.evidence != "simulated", winner.hardware_mismatch), basis)
     return sentences(basis, *sensitivities(data)[:1])
 
 
-def _runner_up(data: ReportData, winner: Any) -> str:
-    if not (second := data.candidate(data.decision.get("runner_up"))):
-        return "No other candidate passes." if len(data.cost) > 1 else ""
+def _runner_up(data: ReportData, winner: CostRow) -> str:
+    if not (second := data.decision.row(data.decision.runner_up)):
+        return "No other candidate passes." if len(data.candidates) > 1 else ""
     more = second.usd_per_month - winner.usd_per_month
     if not known(more):
         fleet = f", with {counted(second.replicas, 'replica')}" if known(second.replicas) else ""
         return sentences(f"{second.candidate} passes too{fleet}. It has no price.", _trust(second))
-    best = data.decision.get("best_quality")
+    best = data.decision.best_quality
     if more > 1e-9 * winner.usd_per_month:
         return sentences(f"{second.candidate}, at {monthly(second)}.", _trust(second))
     finest = (
@@ -247,73 +245,67 @@ def _runner_up(data: ReportData, winner: Any) -> str:
     return sentences(f"{second.candidate}, at the same cost, with no more headroom.", _trust(second), finest)
 
 
-def _cheapest_measured(data: ReportData) -> Any:
-    rows = data.cost.dropna(subset="machine").itertuples()
-    return next((row for row in rows if row.verdict == "pass" and not on_trust(row)), None)
+def _cheapest_measured(data: ReportData) -> CostRow | None:
+    proven = (row for row in data.candidates if row.machine and row.verdict == "pass" and not row.on_trust)
+    return next(proven, None)
 
 
-def _beside_a_winner(data: ReportData, winner: Any) -> list[Term]:
+def _beside_a_winner(data: ReportData, winner: CostRow) -> list[Term]:
     terms = [Term("How sure", _certainty(data, winner))]
-    if on_trust(winner) and (proven := _cheapest_measured(data)):
+    if winner.on_trust and (proven := _cheapest_measured(data)):
         terms.append(Term("Cheapest measured", f"{proven.candidate} passes, at {monthly(proven)}."))
-        if proven.candidate == data.decision.get("runner_up"):
+        if proven.candidate == data.decision.runner_up:
             return terms
-    elif measured_losers(data) and not data.decision.get("runner_up"):
+    elif measured_losers(data) and not data.decision.runner_up:
         return terms
     return [*terms, Term("Runner-up", _runner_up(data, winner))]
 
 
 def _open_question(data: ReportData) -> str:
-    first = next(iter(data.decision.get("to_settle", [])), None)
-    return sentences(f"{first['candidate']}: {first['reason']}", first["cure"]) if first else ""
+    first = next(iter(data.decision.to_settle), None)
+    return sentences(f"{first.candidate}: {first.reason}", first.cure) if first else ""
 
 
-def _without_a_winner(data: ReportData, closest: Any) -> list[Term]:
+def _without_a_winner(data: ReportData, closest: CostRow) -> list[Term]:
     unsettled = closest.verdict == "inconclusive"
     name = "What would settle it" if unsettled else "What to relax"
     return [
         Term("Why not", closest.reason),
-        Term(name, text_of(closest.cure), trial_command(data, closest)),
-        Term("Or relax a gate", when(unsettled, data.decision.get("relax") or "")),
-        Term("How sure", _mismatch(closest)),
+        Term(name, closest.cure, trial_command(data, closest)),
+        Term("Or relax a gate", when(unsettled, data.decision.relax)),
+        Term("How sure", closest.hardware_mismatch),
         Term("Not settled", when(not unsettled, _open_question(data))),
     ]
 
 
-def _nearest_miss(data: ReportData, losers: list[Any]) -> list[Term]:
-    if not (nearest := closest_measured(data, losers)) or nearest.candidate == data.subject.candidate:
+def _nearest_miss(data: ReportData, losers: list[CostRow]) -> list[Term]:
+    if not (nearest := closest_measured(data, losers)) or nearest is data.subject:
         return []
-    text = sentences(f"{nearest.candidate}: {nearest.reason}", nearest.cure, _mismatch(nearest))
+    text = sentences(f"{nearest.candidate}: {nearest.reason}", nearest.cure, nearest.hardware_mismatch)
     return [Term("Closest measured", text, trial_command(data, nearest))]
 
 
 def _leads(data: ReportData) -> list[Term]:
     """The cheapest of the candidates that lack only evidence."""
+
+    def term(name: str, text: str, others: int) -> Term:
+        more = f"{counted(others, 'other')} {'is' if others == 1 else 'are'} listed below."
+        return Term(name, sentences(text, when(others, more)))
+
     terms = []
-    for name, field in (("Cheaper if confirmed", "to_settle"), ("Worth measuring", "worth_measuring")):
-        found = [data.candidate(entry["candidate"]) for entry in data.decision.get(field, [])]
-        if found and (data.winner or field == "worth_measuring"):
-            first, *others = found
-            more = (
-                f"{capital(counted(len(others), 'other'))} {'is' if len(others) == 1 else 'are'} listed below."
-                if others
-                else ""
-            )
-            if field == "to_settle":
-                text = sentences(
-                    f"{first.candidate}, at {monthly(first)}. Its {first.failed_gate} is not settled.",
-                    first.cure,
-                )
-            else:
-                text = (
-                    f"{first.candidate} is estimated at {monthly(first)}. An estimate is never recommended."
-                )
-            terms.append(Term(name, sentences(text, more)))
+    if data.winner and (unsettled := data.decision.to_settle):
+        first = data.candidate(unsettled[0].candidate)
+        text = f"{first.candidate}, at {monthly(first)}. Its {first.failed_gate} is not settled."
+        terms.append(term("Cheaper if confirmed", sentences(text, first.cure), len(unsettled) - 1))
+    if estimated := data.decision.worth_measuring:
+        first = data.candidate(estimated[0].candidate)
+        text = f"{first.candidate} is estimated at {monthly(first)}. An estimate is never recommended."
+        terms.append(term("Worth measuring", text, len(estimated) - 1))
     return terms
 
 
 def _eyebrow(data: ReportData) -> str:
-    created = data.manifest.get("created")
+    created = data.info.created
     day = datetime.fromisoformat(created) if created else None
     return " · ".join(
         filter(None, ["evalkit report", data.study.name, f"{day.day} {day:%B %Y}" if day else ""])
@@ -327,27 +319,32 @@ def _undecided(data: ReportData, warnings: list[str]) -> FirstScreen:
     lead = sentences(
         f"Stages with results: {done}." if done else "", "The cost stage decides, and has not run."
     )
-    terms = [Term(row.variant, f"{capital(row.status)}. {text_of(row.error)}") for row in lost.itertuples()]
-    return FirstScreen("undecided", _eyebrow(data), "There is no decision yet", lead, [], terms, warnings)
+    terms = [
+        Term(row.variant, f"{capital(row.status)}. {data.worded(row.error, on_data=False)}")
+        for row in lost.itertuples()
+    ]
+    return FirstScreen("undecided", _eyebrow(data), "There is no decision yet", "", lead, [], terms, warnings)
 
 
-def _unsaid(data: ReportData, warning: str) -> str:
+def _unsaid(data: ReportData, subject: CostRow, warning: Finding) -> str:
     """Less what this screen says elsewhere. A gate on trust keeps its warning where that has more to say."""
-    subject = data.subject
-    name, text = f"{subject.candidate}: ", warning.removeprefix(f"{subject.candidate}: ")
-    trusted = tuple(f"Its {gate} is taken on trust." for gate in on_trust(subject))
-    if data.winner and text.startswith(trusted) and text.endswith("has not been measured."):
-        return ""
-    if warning.startswith(name) and _mismatch(subject):
-        text = text.replace(_mismatch(subject), "").strip()
-        return when(text, name + text)
-    return warning
+
+    def is_said(caveat: Finding) -> bool:
+        reason = caveat.values.get("reason") if data.winner and caveat.code == "taken_on_trust" else None
+        unmeasured = isinstance(reason, Finding) and reason.parts[-1].code == "not_measured"
+        return unmeasured or caveat == subject.hardware_mismatch
+
+    said = warning.values.get("said")
+    if not (isinstance(said, Finding) and warning.names == [subject.candidate]):
+        return warning
+    rest = joined(caveat for caveat in said.parts if not is_said(caveat))
+    return rest and headed(subject.candidate, rest)
 
 
 def first_screen(data: ReportData) -> FirstScreen:
-    warnings = rank_warnings(data.decision, data.cost, data.notes())
+    warnings = rank_warnings(data.decision, data.notes())
     if not (subject := data.subject):
-        return _undecided(data, warnings)
+        return _undecided(data, [*warnings])
     losers = measured_losers(data)
     if data.winner:
         terms = [*_nearest_miss(data, losers), *_beside_a_winner(data, subject)]
@@ -355,11 +352,11 @@ def first_screen(data: ReportData) -> FirstScreen:
         terms = [*_without_a_winner(data, subject), *_nearest_miss(data, losers)]
     terms = [_on_the_task(data, subject), *terms, *_leads(data), _workload_term(data, subject)]
     return FirstScreen(
-        "on_trust" if passes_on_trust(subject) else data.decision["status"],
+        "on_trust" if passes_on_trust(subject) else data.decision.status,
         _eyebrow(data),
-        *_opening(data, losers),
+        *_opening(data, subject, losers),
         key_figures(data, subject),
         [term for term in terms if term.text],
-        [text for warning in warnings if (text := _unsaid(data, warning))],
+        [text for warning in warnings if (text := _unsaid(data, subject, warning))],
         _glossary(data, subject),
     )

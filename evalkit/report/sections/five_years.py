@@ -18,10 +18,10 @@ MOST_BARS = 12
 
 def five_years(data: ReportData) -> Chart:
     years = data.records("five_years")
-    if data.cost.empty or years.empty or years["usd"].isna().all():
-        raise NoChart("No candidate has a price." if len(data.cost) else "The cost stage has not run.")
+    if not data.candidates or years.empty or years["usd"].isna().all():
+        raise NoChart("No candidate has a price." if data.candidates else "The cost stage has not run.")
     totals = years[years["year"] == years["year"].max()].dropna(subset="usd").set_index("candidate")
-    shown = [name for name in data.cost["candidate"] if name in totals.index]
+    shown = [each.candidate for each in data.candidates if each.candidate in totals.index]
     rows, totals = [], totals.loc[shown]
     for name, total in totals.head(MOST_BARS).sort_values("usd", kind="stable").iterrows():
         rows.append(cost_row(data, data.candidate(name), total["usd"], total["usd_low"], total["usd_high"]))
@@ -29,7 +29,7 @@ def five_years(data: ReportData) -> Chart:
     growth = "steady traffic"
     if most:
         growth = f"traffic growing {percent(least) + ' to ' if least != most else ''}{percent(most)} a year"
-    passing = totals[totals.index.isin(data.cost.loc[data.cost["verdict"] == "pass", "candidate"])]
+    passing = totals.loc[[name for name in shown if data.candidate(name).verdict == "pass"]]
     lead = next((passing if len(passing) else totals).sort_values("usd", kind="stable").itertuples())
     kind = (
         "costs the least of those that pass" if len(passing) else "costs the least, but is not known to pass"

@@ -75,9 +75,9 @@ def _room_under_load(data: ReportData, own: pd.DataFrame, metric: str) -> str:
 def latency_against_load(data: ReportData) -> Chart:
     """The median is always there, since a short run times too few requests to give a p95."""
     curves = data.records("latency_against_load")
-    if data.cost.empty or curves.empty:
+    if not data.candidates or curves.empty:
         raise NoChart(
-            "No variant's speed was simulated." if len(data.cost) else "The cost stage has not run."
+            "No variant's speed was simulated." if data.candidates else "The cost stage has not run."
         )
     curves = data.labelled(curves)
     wanted = dict.fromkeys([data.time_metric, "latency_ms_p50", "latency_ms_p95"])
@@ -147,7 +147,7 @@ def http_overhead(data: ReportData) -> Markup:
 def compared_latencies(data: ReportData) -> pd.DataFrame:
     """Predictions beside timings, for whole requests and first tokens. Only load tests are `held_out`."""
     rows = data.records("predicted_against_measured")
-    if data.cost.empty or rows.empty:
+    if not data.candidates or rows.empty:
         return pd.DataFrame(columns=["variant", "machine", "metric", "error", "held_out"])
     return data.labelled(rows[~rows["metric"].str.startswith("tpot")].dropna(subset="error"))
 

@@ -61,7 +61,7 @@ def sizes(data: ReportData) -> Chart:
 
 def memory_fit(data: ReportData) -> Markup:
     fits, lines = data.records("memory_fit"), []
-    for each in fits.dropna(subset="available_bytes").itertuples() if len(fits) and len(data.cost) else ():
+    for each in fits.dropna(subset="available_bytes").itertuples() if len(fits) and data.candidates else ():
         cells: Cells = [
             name_cell(data, data.candidate(each.candidate)),
             Cell(

@@ -1,13 +1,11 @@
 """Quality and speed, each against cost."""
 
 from collections.abc import Callable, Sequence
-from math import inf, isfinite, nan
-from typing import Any, NamedTuple
-
-import pandas as pd
+from math import inf, isfinite, isnan, nan
+from typing import NamedTuple
 
 from evalkit.report.charts import MOST_TAGS, Axis, Chart, Limit, NoChart, Plot, Rows, Series, dollars, key
-from evalkit.report.data import ReportData, on_trust, passes_on_trust
+from evalkit.report.data import ReportData, passes_on_trust
 from evalkit.report.sections.candidates import cost_row
 from evalkit.report.sections.quality import MainMetric, main_metrics
 from evalkit.report.wording import (
@@ -20,9 +18,9 @@ from evalkit.report.wording import (
     time_unit,
     when,
 )
+from evalkit.run.decision import CostRow
 
 MOST_CANDIDATES = 24
-_COST = "usd_per_month"
 Ends = tuple[float, float, float]
 
 
@@ -40,32 +38,33 @@ class _Measure(NamedTuple):
     """What one panel sets against cost."""
 
     axis: Axis
-    ends: Callable[[Any], Ends]  # a candidate's value, low and high
+    ends: Callable[[CostRow], Ends]  # a candidate's value, low and high
     less_is_better: bool = True
-    borrowed: Callable[[Any], bool] = lambda _: False  # whether the value is another machine's
+    borrowed: Callable[[CostRow], bool] = lambda _: False  # whether the value is another machine's
 
 
-def _quality(margin: MainMetric) -> _Measure:
+def _quality(main: MainMetric) -> _Measure:
     """A difference is turned so that down is better, as it is for latency."""
-    sign = -1 if margin.difference and not margin.lower_is_better else 1
+    sign = -1 if main.difference and not main.lower_is_better else 1
 
-    def ends(candidate: Any) -> Ends:
-        row = margin.row_for(candidate)
+    def ends(candidate: CostRow) -> Ends:
+        row = main.row_for(candidate)
         return (sign * row.value, sign * row.low, sign * row.high) if row else (nan, nan, nan)
 
-    def borrowed(candidate: Any) -> bool:
-        return not known(candidate.machine) and margin.row_for(candidate) is not None
+    def borrowed(candidate: CostRow) -> bool:
+        return not candidate.machine and main.row_for(candidate) is not None
 
-    label = f"Quality{when(margin.difference, ' lost')}: {metric_name(margin.metric)} ({margin.unit})"
-    ceiling = margin.difference or margin.lower_is_better
-    limit = None if margin.bound is None else Limit(sign * margin.bound, "fails the gate", ceiling)
+    label = f"Quality{when(main.difference, ' lost')}: {metric_name(main.metric)} ({main.unit})"
+    ceiling = main.difference or main.lower_is_better
+    limit = None if main.bound is None else Limit(sign * main.bound, "fails the gate", ceiling)
     return _Measure(Axis(label, stretch=ceiling, zero=ceiling, limit=limit), ends, ceiling, borrowed)
 
 
-def _speed(data: ReportData, table: pd.DataFrame) -> _Measure | None:
+def _speed(data: ReportData, drawn: list[CostRow]) -> _Measure | None:
     """Any deadline can be met with enough replicas, so a bulk job's speed is that of one."""
     metric = data.time_metric
-    if table["capacity_rps" if data.bulk else metric].isna().all():
+    values = [each.capacity_rps if data.bulk else each.time_ms(metric) for each in drawn]
+    if all(map(isnan, values)):
         return None
     if data.bulk:
         axis = Axis("Speed of a replica (items a second)", stretch=True)
@@ -73,72 +72,66 @@ def _speed(data: ReportData, table: pd.DataFrame) -> _Measure | None:
             axis, lambda each: (each.capacity_rps / each.replicas, nan, nan), less_is_better=False
         )
     target_ms = data.targets_ms.get(metric)
-    unit = time_unit(max(target_ms or 0, table[metric].max()))
+    unit = time_unit(max(target_ms or 0, *(ms for ms in values if not isnan(ms))))
     limit = Limit(target_ms / unit.size, "fails the gate") if target_ms else None
     axis = Axis(f"Speed: {time_name(metric)} ({unit.name})", stretch=True, limit=limit)
-    return _Measure(axis, lambda each: (getattr(each, metric) / unit.size, nan, nan))
+    return _Measure(axis, lambda each: (each.time_ms(metric) / unit.size, nan, nan))
 
 
-def _name(candidate: Any) -> str:
-    return str(candidate.variant if known(candidate.variant) else candidate.offer)
+def _dollars(candidate: CostRow) -> Ends:
+    return candidate.usd_per_month, candidate.usd_per_month_low, candidate.usd_per_month_high
 
 
-def _plot(data: ReportData, table: pd.DataFrame, column: str, side: _Measure) -> tuple[Plot, list[str]]:
+def _replicas(candidate: CostRow) -> Ends:
+    return candidate.replicas, candidate.replicas_low, candidate.replicas_high
+
+
+def _plot(
+    data: ReportData, candidates: list[CostRow], cost: _Measure, side: _Measure
+) -> tuple[Plot, list[str]]:
     """Also the names on the front. No estimate, figure on trust or other machine's figure is among them."""
-    candidates: list[Any] = list(table.itertuples())
-    names, points = [_name(each) for each in candidates], []
+    names, points = [each.variant or each.offer for each in candidates], []
     for each, name in zip(candidates, names, strict=True):
-        value, low, high = side.ends(each)
-        point = Series(
-            "", data.hue_of(each), [getattr(each, column)], [value], "none", y_range=([low], [high])
-        )
-        measured = each.evidence in ("measured", "simulated") and not (side.borrowed(each) or on_trust(each))
-        points.append(
-            point._replace(
-                marker="filled" if measured else "hollow",
-                x_range=([getattr(each, f"{column}_low")], [getattr(each, f"{column}_high")]),
-                tag=name if names.count(name) == 1 else each.candidate,
-            )
-        )
+        (x, x_low, x_high), (y, y_low, y_high) = cost.ends(each), side.ends(each)
+        measured = each.evidence in ("measured", "simulated") and not (side.borrowed(each) or each.on_trust)
+        point = Series("", data.hue_of(each), [x], [y], "none", "filled" if measured else "hollow")
+        tag = name if names.count(name) == 1 else each.candidate
+        points.append(point._replace(x_range=([x_low], [x_high]), y_range=([y_low], [y_high]), tag=tag))
     sure = [
         i
         for i, each in enumerate(candidates)
         if each.evidence != "estimated"
-        and not (side.borrowed(each) or on_trust(each))
+        and not (side.borrowed(each) or each.on_trust)
         and isfinite(points[i].y[0])
     ]
     sign = 1 if side.less_is_better else -1
     front = [sure[i] for i in pareto_front([(points[i].x[0], sign * points[i].y[0]) for i in sure])]
     marks = []
     if len(points) > MOST_TAGS:
-        by_hue = {data.hue_of(each): _name(each) for each in candidates}
+        by_hue = {data.hue_of(each): each.variant or each.offer for each in candidates}
         marks += [key(by_hue[hue], marker="filled", hue=hue) for hue in sorted(by_hue)]
     if candidates[0].label == "recommended":
         ring = Series("recommended", None, points[0].x, points[0].y, "none", "ring")
         trusted = ring._replace(label="chosen on trust", marker="trust_ring")
-        marks.append(trusted if on_trust(candidates[0]) else ring)
+        marks.append(trusted if candidates[0].on_trust else ring)
     if len(corners := dict.fromkeys((points[i].x[0], points[i].y[0]) for i in front)) > 1:
         marks.append(
             Series("Pareto front", None, [x for x, _ in corners], [y for _, y in corners], "front", "none")
         )
-    x_axis = (
-        dollars("Cost (dollars a month)", True) if column == _COST else Axis("Replicas (count)", stretch=True)
-    )
-    return Plot(x_axis, side.axis, [*points, *marks]), [candidates[i].candidate for i in front]
+    return Plot(cost.axis, side.axis, [*points, *marks]), [candidates[i].candidate for i in front]
 
 
-def _not_drawn(data: ReportData, table: pd.DataFrame) -> str:
-    absent = data.cost.loc[~data.cost.index.isin(table.index), "candidate"]
-    return when(len(absent), f"Not drawn: {listed(absent)}.")
+def _not_drawn(data: ReportData, drawn: list[CostRow]) -> str:
+    absent = [each.candidate for each in data.candidates if each not in drawn]
+    return when(absent, f"Not drawn: {listed(absent)}.")
 
 
-def _costs_alone(data: ReportData, table: pd.DataFrame) -> Chart:
-    rows = []
-    for each in table.sort_values(_COST).itertuples():
-        ends = each.usd_per_month, each.usd_per_month_low, each.usd_per_month_high
-        rows.append(cost_row(data, each, *ends))
+def _costs_alone(data: ReportData, drawn: list[CostRow]) -> Chart:
+    rows = [
+        cost_row(data, each, *_dollars(each)) for each in sorted(drawn, key=lambda each: each.usd_per_month)
+    ]
     dearest = when(rows[-1].value > rows[0].value, f", and {rows[-1].label} the most, at {rows[-1].text}")
-    absent = _not_drawn(data, table)
+    absent = _not_drawn(data, drawn)
     sentence = sentences(
         f"{when(absent, 'Of these, ')}{rows[0].label} costs the least, at {rows[0].text} a month{dearest}.",
         "Neither quality nor speed was measured.",
@@ -148,48 +141,48 @@ def _costs_alone(data: ReportData, table: pd.DataFrame) -> Chart:
 
 
 def _gates_passed(data: ReportData) -> str:
-    passing = data.cost[data.cost["verdict"] == "pass"]
-    if passing.empty:
-        return f"Of {counted(len(data.cost), 'candidate')}, none is known to pass every gate."
-    trusted = sum(bool(on_trust(each)) for each in passing.itertuples())
+    passing = [each for each in data.candidates if each.verdict == "pass"]
+    if not passing:
+        return f"Of {counted(len(data.candidates), 'candidate')}, none is known to pass every gate."
+    trusted = sum(bool(each.on_trust) for each in passing)
     if len(passing) == 1:
-        name = passing["candidate"].iloc[0]
-        return f"{when(len(data.cost) > 1, 'Only ')}{name} passes every gate{when(trusted, ' (on trust)')}."
-    cheapest = (
-        f", and none of them costs less than {data.winner.candidate}" if data.decision.get("compared") else ""
-    )
+        name = passing[0].candidate
+        return f"{when(len(data.candidates) > 1, 'Only ')}{name} passes every gate{when(trusted, ' (on trust)')}."
     how = when(trusted, f" ({'all' if trusted == len(passing) else trusted} on trust)")
-    cheapest += when(
-        cheapest and passes_on_trust(data.winner) and trusted < len(passing), ", which is on trust"
-    )
-    return f"{len(passing)} of {len(data.cost)} candidates pass every gate{how}{cheapest}."
+    cheapest = ""
+    if data.winner and data.decision.compared:
+        cheapest = f", and none of them costs less than {data.winner.candidate}"
+        cheapest += when(passes_on_trust(data.winner) and trusted < len(passing), ", which is on trust")
+    return f"{len(passing)} of {len(data.candidates)} candidates pass every gate{how}{cheapest}."
 
 
 def overview(data: ReportData) -> Chart:
-    if data.cost.empty:
+    if not data.candidates:
         raise NoChart("The cost stage has not run.")
-    priced = data.cost[_COST].notna().any()
-    column = _COST if priced else "replicas"
-    table = data.cost.dropna(subset=column).head(MOST_CANDIDATES).astype({column: float})
+    priced = any(known(each.usd_per_month) for each in data.candidates)
+    cost = _Measure(Axis("Replicas (count)", stretch=True), _replicas)
+    if priced:
+        cost = _Measure(dollars("Cost (dollars a month)", stretch=True), _dollars)
+    drawn = [each for each in data.candidates if known(cost.ends(each)[0])][:MOST_CANDIDATES]
     quality = main_metrics(data)
-    sides = [_quality(quality[0])] if quality and len(table) else []
-    sides += filter(None, [_speed(data, table)])
+    sides = [_quality(quality[0])] if quality and drawn else []
+    sides += filter(None, [_speed(data, drawn)])
     if not sides and priced:
-        return _costs_alone(data, table)
+        return _costs_alone(data, drawn)
     if not sides:
         raise NoChart("No candidate has both a cost and a measurement.")
-    plots, fronts = zip(*(_plot(data, table, column, side) for side in sides), strict=True)
+    plots, fronts = zip(*(_plot(data, drawn, cost, side) for side in sides), strict=True)
     gain = f"{'better quality' if quality else 'more speed'} without {'costing more' if priced else 'more replicas'}"
-    borrowers = [str(each.candidate) for each in table.itertuples() if sides[0].borrowed(each)]
+    borrowers = [each.candidate for each in drawn if sides[0].borrowed(each)]
     sentence = sentences(
         _gates_passed(data),
         when(
-            len(table) > 1 and fronts[0],
+            len(drawn) > 1 and fronts[0],
             f"The Pareto front is {listed(fronts[0])}: nothing measured gives {gain}.",
         ),
         when(not priced, "Nothing has a price, so replicas stand in for cost."),
         when(borrowers, f"The quality drawn for {listed(borrowers)} was scored on another machine."),
-        _not_drawn(data, table),
+        _not_drawn(data, drawn),
     )
     hollow = key("not measured there", marker="hollow")._replace(shape=1)
     legend = [hollow] if any(series.marker == "hollow" for series in plots[0].series) else []

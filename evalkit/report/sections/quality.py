@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
 
 from evalkit.report.charts import Axis, Chart, Limit, NoChart, Row, Rows
-from evalkit.report.data import ReportData
+from evalkit.report.data import ReportData, typed_rows
 from evalkit.report.markup import NOTHING, Cell, Line, bullets, folded, paragraph, table, titled
 from evalkit.report.wording import (
     Rounded,
@@ -21,9 +21,9 @@ from evalkit.report.wording import (
     metric_name,
     rounded,
     sentences,
-    text_of,
     when,
 )
+from evalkit.run.decision import CostRow
 from evalkit.study import Gate
 from evalkit.study.sets import LOWER_IS_BETTER
 
@@ -45,8 +45,25 @@ _UNITS = {"kl_divergence": "nats", "kl_divergence_p99": "nats", "bits_per_byte":
           "spearman": "−1 to 1", "cosine_to_reference": "1 is the same"}  # fmt: skip
 
 
-def worst_first(row: Any) -> int:
-    return {"fail": 0, "inconclusive": 1}.get(row.verdict, 2)
+class QualityRow(NamedTuple):
+    """Of quality.csv, with the variant's label and the verdict of a gate."""
+
+    variant: str
+    machine: str
+    metric: str
+    value: float
+    low: float
+    high: float
+    n: float
+    delta: float
+    delta_low: float
+    delta_high: float
+    label: str = ""
+    verdict: str = ""
+
+
+def worst_first(verdict: str) -> int:
+    return {"fail": 0, "inconclusive": 1}.get(verdict, 2)
 
 
 @dataclass(frozen=True)
@@ -56,7 +73,7 @@ class MainMetric:
     gate: Gate | None
     difference: bool  # from the reference; else the metric's own value
     relative: bool  # in percent of the reference's value
-    rows: pd.DataFrame  # variant, machine, label, value, low, high, verdict
+    rows: list[QualityRow]  # whose value and interval are in those terms
 
     @property
     def name(self) -> str:
@@ -84,19 +101,19 @@ class MainMetric:
             else _UNITS.get(self.metric, "its own scale" if ":" in self.metric else "0 to 1")
         )
 
-    def show(self, row: Any) -> Rounded:
+    def show(self, row: QualityRow) -> Rounded:
         return rounded(
             row.value, row.low, row.high, "%" if self.relative else "", plus=self.difference, gate=self.bound
         )
 
-    def row_for(self, candidate: Any) -> Any:
-        """Its own machine's, or None. On an offer that was not run on, its variant's worst, as the gate takes."""
-        rows = self.rows[self.rows["variant"] == candidate.variant].dropna(subset="value")
-        own = rows[rows["machine"] == candidate.machine] if known(candidate.machine) else rows
-        return min(own.itertuples(), key=worst_first, default=None)
+    def row_for(self, candidate: CostRow) -> QualityRow | None:
+        """Its own machine's. On an offer that was not run on, its variant's worst, as the gate takes."""
+        rows = (row for row in self.rows if row.variant == candidate.variant and known(row.value))
+        own = (row for row in rows if candidate.machine in ("", row.machine))
+        return min(own, key=lambda row: worst_first(row.verdict), default=None)
 
 
-def _margin(data: ReportData, name: str, metric: str, gate: Gate | None) -> MainMetric:
+def _main_metric(data: ReportData, name: str, metric: str, gate: Gate | None) -> MainMetric:
     rows = data.quality[(data.quality["set"] == name) & (data.quality["metric"] == metric)]
     difference = gate.margin is not None if gate else metric not in LIKENESSES and rows["delta"].notna().any()
     relative = gate.relative if gate else difference and metric in ("perplexity", "bits_per_byte")
@@ -113,7 +130,9 @@ def _margin(data: ReportData, name: str, metric: str, gate: Gate | None) -> Main
         verdict=[by_place.get(place) for place in zip(rows["variant"], rows["machine"], strict=True)]
     )
     rows = rows.replace([float("inf"), float("-inf")], float("nan"))
-    return MainMetric(name, metric, gate, bool(difference), bool(relative), data.labelled(rows))
+    return MainMetric(
+        name, metric, gate, bool(difference), bool(relative), typed_rows(QualityRow, data.labelled(rows))
+    )
 
 
 def main_metrics(data: ReportData) -> list[MainMetric]:
@@ -121,18 +140,18 @@ def main_metrics(data: ReportData) -> list[MainMetric]:
     scored = data.quality.dropna(subset="value")
     if scored.empty:
         return []
-    found = [_margin(data, gate.set, gate.metric, gate) for gate in data.study.gates]
-    found = [margin for margin in found if margin.rows["value"].notna().any()]
-    gated = {margin.set for margin in found}
+    found = [_main_metric(data, gate.set, gate.metric, gate) for gate in data.study.gates]
+    found = [main for main in found if any(known(row.value) for row in main.rows)]
+    gated = {main.set for main in found}
     firsts = scored.drop_duplicates("set").itertuples()
-    return found + [_margin(data, row.set, row.metric, None) for row in firsts if row.set not in gated]
+    return found + [_main_metric(data, row.set, row.metric, None) for row in firsts if row.set not in gated]
 
 
-def _verdicts(margin: MainMetric, reference: str | None) -> str:
-    trivial = (margin.rows["variant"] == reference) & (margin.rows["verdict"] == "pass") & margin.difference
-    judged = margin.rows[~trivial]
-    if not margin.gate:
-        return f"The set {margin.set} has no gate."
+def _verdicts(main: MainMetric, reference: str | None) -> str:
+    trivial = (reference, "pass") if main.difference else None
+    judged = [row for row in main.rows if (row.variant, row.verdict) != trivial]
+    if not main.gate:
+        return f"The set {main.set} has no gate."
     words = {
         "pass": ("passes", "pass"),
         "inconclusive": ("is not settled", "are not settled"),
@@ -141,60 +160,59 @@ def _verdicts(margin: MainMetric, reference: str | None) -> str:
     parts = [
         f"{listed(names)} {verbs[len(names) > 1]}"
         for verdict, verbs in words.items()
-        if len(names := judged.loc[judged["verdict"] == verdict, "label"])
+        if (names := [row.label for row in judged if row.verdict == verdict])
     ]
-    return f"With {margin.name} to be {margin.gate.rule}, {'; '.join(parts)}." if parts else ""
+    return f"With {main.name} to be {main.gate.rule}, {'; '.join(parts)}." if parts else ""
 
 
-def _margin_panel(data: ReportData, margin: MainMetric) -> Rows:
+def _panel(data: ReportData, main: MainMetric) -> Rows:
     rows = []
-    each: Any
-    for each in margin.rows.itertuples():
-        shown = margin.show(each)
-        text, more, verdict = shown.value, shown.range and f"({shown.range})", text_of(each.verdict)
-        if margin.difference and each.variant == data.study.reference and each.value == 0:
+    for each in main.rows:
+        shown = main.show(each)
+        text, more, verdict = shown.value, shown.range and f"({shown.range})", each.verdict
+        if main.difference and each.variant == data.study.reference and each.value == 0:
             text, more, verdict = "reference", "", when(verdict != "pass", verdict)
         row = Row(each.label, data.hue(each.variant), each.value, each.low, each.high, text, more)
         rows.append(row._replace(verdict=verdict))
-    what = "Difference from the reference" if margin.difference else "Value"
-    label = f"{what} ({margin.unit}); {'lower' if margin.lower_is_better else 'higher'} is better"
-    limit = None if margin.bound is None else Limit(margin.bound, "fails the gate", margin.lower_is_better)
-    from_zero = margin.difference or margin.lower_is_better
+    what = "Difference from the reference" if main.difference else "Value"
+    label = f"{what} ({main.unit}); {'lower' if main.lower_is_better else 'higher'} is better"
+    limit = None if main.bound is None else Limit(main.bound, "fails the gate", main.lower_is_better)
+    from_zero = main.difference or main.lower_is_better
     axis = Axis(
         label,
-        lambda tick: f"{'+' if margin.difference and tick > 0 else ''}{compact(tick)}",
+        lambda tick: f"{'+' if main.difference and tick > 0 else ''}{compact(tick)}",
         bool(limit) and from_zero,
         from_zero,
         limit,
     )
     return Rows(
-        axis, rows, f"{capital(margin.name)}, {margin.gate.rule if margin.gate else 'not gated'}", bars=False
+        axis, rows, f"{capital(main.name)}, {main.gate.rule if main.gate else 'not gated'}", bars=False
     )
 
 
 def quality(data: ReportData) -> Chart:
     if not (found := main_metrics(data)):
         raise NoChart("No quality has been measured in this run.")
-    told = sentences(*(_verdicts(margin, data.study.reference) for margin in found))
+    told = sentences(*(_verdicts(main, data.study.reference) for main in found))
     rule = (
         "A variant passes only if its whole interval lies outside the shaded area." if found[0].gate else ""
     )
-    panels = [_margin_panel(data, margin) for margin in found]
+    panels = [_panel(data, main) for main in found]
     return Chart("Quality against the gates", sentences(told, rule), panels, side_by_side=False)
 
 
-def _by_metric(data: ReportData, rows: pd.DataFrame, cell: Callable[[Any], Cell]) -> Markup:
+def _by_metric(data: ReportData, rows: pd.DataFrame, cell: Callable[[QualityRow], Cell]) -> Markup:
     metrics, lines = list(rows["metric"].unique()), []
     for label, own in rows.groupby("label", sort=False):
-        cells, count = {each.metric: cell(each) for each in own.itertuples()}, own["n"].max()
+        cells, count = {each.metric: cell(each) for each in typed_rows(QualityRow, own)}, own["n"].max()
         name = Cell(label, when(known(count), counted(count, "item")), data.hue(own["variant"].iloc[0]))
-        note = data.unquoted(sentences(*dict.fromkeys(own.get("note", ()))))
+        note = sentences(*dict.fromkeys(map(data.worded, own.get("note", ()))))
         lines.append(Line([name, *(cells.get(metric, "") for metric in metrics)], note))
     return table(["Variant", *(capital(metric_name(metric)) for metric in metrics)], lines)
 
 
 def quality_figures(data: ReportData) -> Markup:
-    def difference(row: Any) -> Cell:
+    def difference(row: QualityRow) -> Cell:
         return Cell(*rounded(row.delta, row.delta_low, row.delta_high, plus=True))
 
     tables = []
@@ -214,5 +232,5 @@ def unsettled(data: ReportData) -> Markup:
         return NOTHING
     rows = data.labelled(data.gates[data.gates["verdict"] == "inconclusive"])
     return titled(
-        "Not settled", bullets(f"{each.label}: {data.unquoted(each.reason)}" for each in rows.itertuples())
+        "Not settled", bullets(f"{each.label}: {data.worded(each.reason)}" for each in rows.itertuples())
     )

@@ -1,10 +1,8 @@
 """Rows of speed.csv as the bars and lines of a chart, for the sections on speed."""
 
-from typing import Any
-
 import pandas as pd
 
-from evalkit.report.charts import NoChart, Row, Series
+from evalkit.report.charts import LineKind, NoChart, Row, Series
 from evalkit.report.data import ReportData
 from evalkit.report.wording import (
     PLAIN,
@@ -48,7 +46,7 @@ def extremes(rows: list[Row], lead: str, other: str, most_first: bool, unit: str
 
 
 def timing_lines(
-    data: ReportData, rows: pd.DataFrame, along: str, unit: Unit = PLAIN, line: Any = "solid"
+    data: ReportData, rows: pd.DataFrame, along: str, unit: Unit = PLAIN, line: LineKind = "solid"
 ) -> list[Series]:
     """A series of measurements for each variant. On each further machine it has another marker."""
     machines, series = list(data.variants["machine"].unique()), []

@@ -2,14 +2,14 @@
 
 import re
 from math import isclose
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
 
 from evalkit.core.units import show_number
 from evalkit.report.charts import Axis, Chart, LineKind, NoChart, Plot, Series, dollars, key
-from evalkit.report.data import ReportData, on_trust, passes_on_trust, price_of
+from evalkit.report.data import ReportData, passes_on_trust, price_of, typed_rows
 from evalkit.report.markup import NOTHING, Cell, Cells, Line, bullets, folded, paragraph, part, table, titled
 from evalkit.report.sections.candidates import name_cell
 from evalkit.report.wording import (
@@ -23,21 +23,38 @@ from evalkit.report.wording import (
     sentences,
     when,
 )
+from evalkit.run.decision import BreakEven
 
 MOST_LINES = 7
 
 
-def _lasting_changes(data: ReportData) -> list[dict]:
+class AtTraffic(NamedTuple):
+    """A row of records/break_even: a candidate at one level of traffic."""
+
+    candidate: str
+    level: float  # times today's
+    mean_rps: float
+    requests_per_month: float
+    replicas: float
+    usd_per_month: float
+    winner: bool
+    assumed: object  # as in cost.csv; an older folder has none, and today's stand in
+
+
+def _trusted_at(data: ReportData, row: AtTraffic) -> list[str]:
+    today = data.candidate(row.candidate)
+    return (today._replace(assumed=row.assumed) if isinstance(row.assumed, str) else today).on_trust
+
+
+def _lasting_changes(data: ReportData) -> list[BreakEven]:
     """The break-even points, less those where two priced winners cost the same on both sides of it."""
     curves, changes = data.records("break_even"), []
-    for change in data.decision.get("break_even", []):
+    for change in data.decision.break_even:
         levels = curves["level"]
-        around = levels.isin(
-            [levels[levels <= change["level"]].max(), levels[levels >= change["level"]].min()]
-        )
+        around = levels.isin([levels[levels <= change.level].max(), levels[levels >= change.level].min()])
         below, above = (
-            curves.loc[around & (curves["candidate"] == change[side]), "usd_per_month"].tolist()
-            for side in ("below", "above")
+            curves.loc[around & (curves["candidate"] == name), "usd_per_month"].tolist()
+            for name in (change.below, change.above)
         )
         if below != above:
             changes.append(change)
@@ -48,47 +65,41 @@ def volume(data: ReportData, mean_rps: float, requests_per_month: float) -> str:
     return f"{compact(requests_per_month, 3)} items a month" if data.bulk else rate(mean_rps)
 
 
-def _where_it_changes(data: ReportData, change: dict) -> str:
-    return f"about {volume(data, about(change['mean_rps']), about(change['requests_per_month']))}"
+def _where_it_changes(data: ReportData, change: BreakEven) -> str:
+    return f"about {volume(data, about(change.mean_rps), about(change.requests_per_month))}"
 
 
-def _named(data: ReportData, level: Any) -> str:
-    return f"{level.candidate}{when(data.trusted_at(level), ' (on trust)')}"
-
-
-def _side_of(data: ReportData, change: dict, side: str) -> str:
-    """The winner "below" or "above" a break-even point, if there is one."""
-    curves = data.records("break_even")
-    own = curves[curves["candidate"] == change[side]]
-    near = (
-        own[own["level"] <= change["level"]].tail(1)
-        if side == "below"
-        else own[own["level"] >= change["level"]]
+def _beside(data: ReportData, change: BreakEven, below: bool) -> str:
+    """The winner on one side of a break-even point, if there is one."""
+    curves, name = data.records("break_even"), change.below if below else change.above
+    own = curves[curves["candidate"] == name]
+    near = own[own["level"] <= change.level].tail(1) if below else own[own["level"] >= change.level].head(1)
+    return (name or "") + when(
+        any(_trusted_at(data, row) for row in typed_rows(AtTraffic, near)), " (on trust)"
     )
-    return next((_named(data, level) for level in near.itertuples()), change[side] or "")
 
 
-def _winners_by_traffic(data: ReportData, changes: list[dict]) -> str:
-    winner = data.decision.get("recommended")
+def _winners_by_traffic(data: ReportData, changes: list[BreakEven]) -> str:
+    winner = data.decision.recommended
     curves = data.records("break_even").set_index("level")
     cheapest, own = curves[curves["winner"]], curves[curves["candidate"] == winner]
     if cheapest.empty:
         return "No candidate passes at any traffic from a hundredth of today's to 100 times it."
-    if winner and not data.decision["compared"]:
+    if winner and not data.decision.compared:
         return f"At today's traffic {winner} passes, but it has no price, and so no line."
-    winner = winner and f"{winner}{when(passes_on_trust(data.winner), ' (on trust)')}"
+    winner = winner and f"{winner}{when(data.winner and passes_on_trust(data.winner), ' (on trust)')}"
     undercut = (cheapest["usd_per_month"] - own["usd_per_month"] < -1e-9).any()
     if winner and not (changes or undercut):
         return f"Nothing that passes costs less than {winner}, from a hundredth of today's traffic to 100 times it."
-    lower = [change for change in changes if change["level"] < 1][-1:]
-    higher = [change for change in changes if change["level"] >= 1][:1]
+    lower = [change for change in changes if change.level < 1][-1:]
+    higher = [change for change in changes if change.level >= 1][:1]
     parts = [
         f"At today's traffic {f'{winner} is the cheapest that passes' if winner else 'no candidate passes'}."
     ]
-    for side, found in (("below", lower), ("above", higher)):
-        for change in found:
-            outcome = f"{_side_of(data, change, side)} takes over" if change[side] else "no candidate passes"
-            parts.append(f"{side.title()} {_where_it_changes(data, change)}, {outcome}.")
+    for change in (*lower, *higher):
+        heir = _beside(data, change, below := change.level < 1)
+        outcome = f"{heir} takes over" if heir else "no candidate passes"
+        parts.append(f"{'Below' if below else 'Above'} {_where_it_changes(data, change)}, {outcome}.")
     further = len(changes) - len(lower) - len(higher)
     return sentences(
         *parts, when(further, f"Further out, the choice changes {counted(further, 'more time')}.")
@@ -97,7 +108,9 @@ def _winners_by_traffic(data: ReportData, changes: list[dict]) -> str:
 
 def _envelopes(data: ReportData, best: pd.DataFrame, along: str) -> list[Series]:
     """The winners' costs as a band, which is green only where the win was measured."""
-    trusted = pd.Series([bool(data.trusted_at(row)) for row in best.itertuples()], best.index, bool)
+    trusted = pd.Series(
+        [bool(_trusted_at(data, row)) for row in typed_rows(AtTraffic, best)], best.index, bool
+    )
     levels = sorted(set(data.records("break_even")[along]))
     bands: dict[LineKind, tuple[str, pd.DataFrame]] = {
         "band": ("cheapest that passes", best[~trusted]),
@@ -114,15 +127,17 @@ def _envelopes(data: ReportData, best: pd.DataFrame, along: str) -> list[Series]
 
 def cost_against_traffic(data: ReportData) -> Chart:
     curves = data.records("break_even")
-    if data.cost.empty or curves.empty:
+    if not data.candidates or curves.empty:
         raise NoChart("The cost stage has not run.")
     priced = curves.dropna(subset="usd_per_month")
     if priced.empty:
         raise NoChart("No candidate has a price. Give 'machine' or an offer a 'price'.")
     along = "requests_per_month" if data.bulk else "mean_rps"
     best, changes = priced[priced["winner"]], _lasting_changes(data)
-    order = dict.fromkeys([data.decision["recommended"], *best["candidate"], *data.cost["candidate"]])
-    names = [name for name in order if name in set(priced["candidate"])]
+    order = dict.fromkeys(
+        [data.decision.recommended, *best["candidate"], *(each.candidate for each in data.candidates)]
+    )
+    names = [name for name in order if name and name in set(priced["candidate"])]
     series, hues = [], list[int]()
     for name in names[:MOST_LINES]:
         own, candidate = priced[priced["candidate"] == name], data.candidate(name)
@@ -142,29 +157,30 @@ def cost_against_traffic(data: ReportData) -> Chart:
     legend = [key(words, line) for line, words in styles.items() if any(each.line == line for each in series)]
     series += _envelopes(data, best, along)
     for change in changes:
-        near = best.iloc[(best["level"] - change["level"]).abs().argsort()[:2]].sort_values("level")
+        near = best.iloc[(best["level"] - change.level).abs().argsort()[:2]].sort_values("level")
         if len(near) == 2:
-            share = (change["level"] - near["level"].iloc[0]) / near["level"].diff().iloc[1]
+            share = (change.level - near["level"].iloc[0]) / near["level"].diff().iloc[1]
             there = (
                 near["usd_per_month"].iloc[0] + min(max(share, 0), 1) * near["usd_per_month"].diff().iloc[1]
             )
-            series.append(Series("break-even", None, [change[along]], [there], "none", "ring"))
+            x = change.requests_per_month if data.bulk else change.mean_rps
+            series.append(Series("break-even", None, [x], [there], "none", "ring"))
     today = curves.loc[(curves["level"] - 1).abs().idxmin(), along]
-    x = Axis("Volume (items a month)" if data.bulk else "Mean traffic (requests a second)", stretch=True)
+    axis = Axis("Volume (items a month)" if data.bulk else "Mean traffic (requests a second)", stretch=True)
     sentence = sentences(
         _winners_by_traffic(data, changes),
         f"Not drawn: {listed(names[MOST_LINES:])}." if names[MOST_LINES:] else "",
     )
-    plot = Plot(x, dollars("Cost (dollars a month)", stretch=True), series, today)
+    plot = Plot(axis, dollars("Cost (dollars a month)", stretch=True), series, today)
     return Chart("Monthly cost against traffic", sentence, [plot], legend)
 
 
-def _levels(data: ReportData) -> list[tuple[float, str, Any]]:
+def _levels(data: ReportData) -> list[tuple[float, str, AtTraffic | None]]:
     """Each level of traffic, in words too, with its winner's row or None."""
     curves = data.records("break_even")
-    if data.cost.empty or curves.empty:
+    if not data.candidates or curves.empty:
         return []
-    winners = {row.level: row for row in curves[curves["winner"]].itertuples()}
+    winners = {row.level: row for row in typed_rows(AtTraffic, curves) if row.winner}
     return [
         (row.level, volume(data, row.mean_rps, row.requests_per_month), winners.get(row.level))
         for row in curves.drop_duplicates("level").sort_values("level").itertuples()
@@ -175,14 +191,13 @@ def _times(level: float) -> str:
     return "today's traffic" if level == 1 else f"{show_number(level, 2)} × today"
 
 
-def _price(data: ReportData, winner: Any) -> str:
+def _price(data: ReportData, row: AtTraffic) -> str:
     """At a level of traffic. Today's is as on the first screen; the others have no range, and so no cents."""
-    if not known(winner.usd_per_month):
+    if not known(row.usd_per_month):
         return ""
-    today = data.candidate(winner.candidate)
-    if isclose(winner.usd_per_month, today.usd_per_month):
-        return price_of(today).value
-    return price(winner.usd_per_month, exact=False).value
+    today = data.candidate(row.candidate)
+    same = isclose(row.usd_per_month, today.usd_per_month)
+    return (price_of(today) if same else price(row.usd_per_month, exact=False)).value
 
 
 def slider(data: ReportData) -> Markup:
@@ -190,7 +205,7 @@ def slider(data: ReportData) -> Markup:
     levels, stops = _levels(data), []
     for level, traffic, winner in levels:
         choice = detail = ""
-        trusted = data.trusted_at(winner) if winner else []
+        trusted = _trusted_at(data, winner) if winner else []
         if winner:
             choice = winner.candidate + ((usd := _price(data, winner)) and f", for {usd} a month")
             fleet = f"{counted(winner.replicas, 'replica')} for " if known(winner.replicas) else "For "
@@ -218,15 +233,15 @@ def other_traffic(data: ReportData) -> Markup:
         return NOTHING
     for level, traffic, winner in levels[::8]:
         cells: Cells = [Cell(re.sub(" requests?", "", traffic), _times(level)), "No candidate passes", ""]
-        trusted = bool(winner and data.trusted_at(winner))
+        trusted = bool(winner and _trusted_at(data, winner))
         if winner:
             fleet = counted(winner.replicas, "replica") if known(winner.replicas) else ""
             fleet = ", ".join(filter(None, [fleet, when(trusted, "on trust")]))
             cells[1:] = [name_cell(data, data.candidate(winner.candidate), fleet), _price(data, winner)]
         lines.append(Line(cells, chosen=level == 1 and bool(winner), trusted=trusted))
     changes = [
-        f"At {_where_it_changes(data, change)}: from {_side_of(data, change, 'below') or 'nothing'} "
-        f"to {_side_of(data, change, 'above') or 'nothing'}."
+        f"At {_where_it_changes(data, change)}: from {_beside(data, change, below=True) or 'nothing'} "
+        f"to {_beside(data, change, below=False) or 'nothing'}."
         for change in _lasting_changes(data)
     ]
     every = folded("Every break-even point", bullets(changes)) if len(changes) > 1 else NOTHING
@@ -236,19 +251,19 @@ def other_traffic(data: ReportData) -> Markup:
 def sensitivities(data: ReportData) -> list[str]:
     """What would change the answer, the soonest first."""
     texts = []
-    for entry in data.decision.get("sensitivity", []):
-        heir, text = data.candidate(entry.get("winner")), entry["sentence"]
-        texts.append(f"{text.removesuffix('.')}, on trust." if heir and on_trust(heir) else text)
+    for entry in data.decision.sensitivity or ():
+        heir, text = data.decision.row(entry.winner), entry.sentence
+        texts.append(f"{text.removesuffix('.')}, on trust." if heir and heir.on_trust else text)
     return texts
 
 
 def what_would_change_it(data: ReportData) -> Markup:
-    if not data.winner or "sensitivity" not in data.decision:
+    if not data.winner or data.decision.sensitivity is None:
         return NOTHING
     changes = bullets(sensitivities(data))
     steady = paragraph("No single assumption changes it, up to four times more or less of it.")
-    savings = data.decision.get("savings", [])
-    saved = bullets(entry["sentence"] for entry in savings if entry["saves_usd_per_month"] > 1e-9)
+    savings = data.decision.savings
+    saved = bullets(entry.sentence for entry in savings if entry.saves_usd_per_month > 1e-9)
     idle = paragraph(
         "Neither a cache that answers half of the requests nor inputs of half the length would lower the bill."
     )

@@ -19,30 +19,28 @@ from evalkit.report.wording import (
     sentences,
     when,
 )
+from evalkit.run.decision import PricedTraffic
 
 
-def _load(data: ReportData) -> str:
-    traffic, bulk = data.decision.get("traffic"), data.study.workload.bulk
-    if not traffic:
-        return ""
-    if bulk:
+def _load(data: ReportData, traffic: PricedTraffic) -> str:
+    if bulk := data.study.workload.bulk:
         every = "month" if 700 <= bulk.every_s / 3600 <= 750 else _period(bulk.every_s)
-        load = f"{compact(bulk.items * traffic['scale'], 3)} items within {_period(bulk.deadline_s, 1)}, every {every}"
+        load = f"{compact(bulk.items * traffic.scale, 3)} items within {_period(bulk.deadline_s, 1)}, every {every}"
     else:
         hours = data.study.workload.hours_per_week
-        usual_rps = traffic["mean_rps"] * 168 / hours
+        usual_rps = traffic.mean_rps * 168 / hours
         load = rate(usual_rps)
-        if traffic["peak_rps"] > 1.005 * usual_rps:
-            peak = rate(traffic["peak_rps"])
+        if traffic.peak_rps > 1.005 * usual_rps:
+            peak = rate(traffic.peak_rps)
             peak = peak.split()[0] if peak.split()[-1] == load.split()[-1] else peak
             load += f" ({peak} at the peak)"
         load += when(hours < 168, f" for {hours:g} hours a week")
-    if not known(traffic["input_tokens_mean"]):
+    if not known(traffic.input_tokens_mean):
         return load
-    sizes = f"{traffic['input_tokens_mean']:,.0f} tokens in"
-    if traffic["output_tokens_mean"]:
-        sizes += f" and {traffic['output_tokens_mean']:,.0f} out"
-    varied = traffic["kind"] == "log" or data.study.workload.prompts
+    sizes = f"{traffic.input_tokens_mean:,.0f} tokens in"
+    if traffic.output_tokens_mean:
+        sizes += f" and {traffic.output_tokens_mean:,.0f} out"
+    varied = traffic.kind == "log" or data.study.workload.prompts
     return f"{load}, with {sizes}{when(varied, ' on average')}"
 
 
@@ -54,7 +52,7 @@ def _period(seconds: float, least: int = 2) -> str:
     return show_duration(seconds)
 
 
-def _sources(data: ReportData) -> str:
+def _sources(data: ReportData, traffic: PricedTraffic) -> str:
     """Figures with one source are named together. An older folder records none."""
     names = {
         "rate": "volume" if data.bulk else "rate",
@@ -62,7 +60,7 @@ def _sources(data: ReportData) -> str:
         "output_tokens": "tokens out",
     }
     by_source: dict[str, list[str]] = {}
-    for figure, source in (data.decision.get("traffic", {}).get("sources") or {}).items():
+    for figure, source in traffic.sources.items():
         by_source.setdefault(source, []).append(names.get(figure, figure))
     told = sentences(*(f"{capital(listed(figures))}: {source}." for source, figures in by_source.items()))
     return told.replace("in and tokens out:", "in and out:")
@@ -70,24 +68,25 @@ def _sources(data: ReportData) -> str:
 
 def describe_workload(data: ReportData, model: str | None = None, said: Collection[str] = ()) -> str:
     """With how a log became a month, unless that is `said` nearby."""
-    if not (load := _load(data)):
+    if not (traffic := data.decision.traffic):
         return ""
+    load = _load(data, traffic)
     served = f"{model.rstrip('/').rpartition('/')[2]} at {load}" if model else load
-    assumed = (text for text in data.decision["traffic"].get("assumed") or [] if text not in said)
-    return sentences(f"{served}.", _sources(data), *assumed)
+    assumed = (text for text in traffic.assumed if text not in said)
+    return sentences(f"{served}.", _sources(data, traffic), *assumed)
 
 
 def request_log(data: ReportData) -> Markup:
-    traffic = data.decision.get("traffic", {})
-    if not (log := traffic.get("log")):
+    traffic = data.decision.traffic
+    if not (traffic and (log := traffic.log)):
         return NOTHING
     texts = [
         f"The log has {log['requests']:,} requests over {show_duration(log['duration_s'])}:",
         f"{rate(log['mean_rps'])} on average,",
         f"and {show_number(log['peak_to_mean'], 2)} times that in its busiest minute.",
     ]
-    if traffic["scale"] != 1:
-        texts.append(f"The study takes {show_number(traffic['scale'])} times this traffic.")
+    if traffic.scale != 1:
+        texts.append(f"The study takes {show_number(traffic.scale)} times this traffic.")
     if log["burstiness"] is not None:
         texts.append(
             f"Its burstiness is {show_number(log['burstiness'], 2)}, where 0 is even and 1 is random."
@@ -100,12 +99,12 @@ def request_log(data: ReportData) -> Markup:
             texts.append(
                 f"The median {side} has {median} tokens, 95% have {long} or fewer, and the longest has {longest}."
             )
-    notes = bullets(map(data.unquoted, data.manifest.get("traffic", {}).get("notes", [])), quiet=True)
+    notes = bullets(map(data.worded, data.info.traffic.notes), quiet=True)
     return paragraph(" ".join(texts)) + notes
 
 
 def daily_traffic(data: ReportData) -> Chart:
-    log = data.decision.get("traffic", {}).get("log")
+    log = (data.decision.traffic and data.decision.traffic.log) or {}
     hours = {hour: rps for hour, rps in enumerate(log["hourly_rps"]) if known(rps)} if log else {}
     if len(hours) < 3:
         raise NoChart("The workload is not a log that covers several hours.")
