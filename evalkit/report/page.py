@@ -91,7 +91,7 @@ class Report:
     @_section("Quality, speed and cost")
     def overview(self) -> list[Markup]:
         chart, drawn = self._chart("overview"), quality.main_metrics(self._data)[:1]
-        meaning = sentences(*(quality.METRICS.get(main.metric) for main in drawn))
+        meaning = sentences(*(main.metric.meaning for main in drawn))
         unexplained = chart and meaning not in first_screen(self._data).glossary
         return [chart, paragraph(when(unexplained, meaning), quiet=True)]
 

@@ -11,23 +11,6 @@ from evalkit.core.units import show_duration, show_number, show_usd
 from evalkit.stages.cost.wording.capacity import show_rate
 
 UNKNOWN = "unknown"
-_METRICS = {
-    "kl_divergence": "KL divergence",
-    "kl_divergence_p99": "p99 KL divergence",
-    "top1_agreement": "top-1 agreement",
-    "accuracy_norm": "length-normalized accuracy",
-    "f1": "F1",
-    "macro_f1": "macro F1",
-    "rouge_l": "ROUGE-L",
-    "chrf": "chrF",
-    "bleu": "BLEU",
-    "valid_json": "valid JSON",
-    "spearman": "Spearman correlation",
-    "ndcg_at_10": "nDCG@10",
-    "ndcg_at_10_reference_index": "nDCG@10 on the reference's index",
-    "recall_at_10": "recall@10",
-    "recall_at_100": "recall@100",
-}
 _MULTIPLES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
 TIMES = {"ttft_ms": "time to first token", "tpot_ms": "time per token", "latency_ms": "latency"}
 
@@ -205,12 +188,8 @@ def sentences(*parts: object) -> str:
 
 
 def capital(words: str) -> str:
-    """Only for our own words: a name keeps its case."""
-    return words if words.startswith(("p50", "p9", "nDCG", "chrF")) else words[:1].upper() + words[1:]
-
-
-def metric_name(metric: str) -> str:
-    return _METRICS.get(metric, metric if ":" in metric else metric.replace("_", " "))
+    """Only for our own words: a name keeps its case, and so does a term such as p95 or nDCG."""
+    return words if re.match(r"p\d|[a-z]+[A-Z]", words) else words[:1].upper() + words[1:]
 
 
 def time_name(metric: str) -> str:

@@ -15,12 +15,13 @@ from evalkit.report.markup import Shown, paragraph, part, titled
 from evalkit.report.sections.candidates import candidates
 from evalkit.report.sections.changed_answers import answered_items, change_cards
 from evalkit.report.sections.first_screen import first_screen
-from evalkit.report.wording import capital, counted, metric_name, time_name
+from evalkit.report.wording import capital, counted, time_name
 from evalkit.stages.cost import what_if
 from evalkit.stages.cost.pricing import pricing_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.stages.quality.gates import verdicts_of
 from evalkit.study import Study, stored_study
+from evalkit.study.sets import metric_of
 
 try:
     import ipywidgets as widgets
@@ -62,7 +63,7 @@ def _fields(study: Study, run: Results) -> dict[str, tuple[str, str]]:
     fields = {}
     for index, gate in enumerate(study.gates):
         bound = next(name for name in ("within", "at_least", "at_most") if getattr(gate, name) is not None)
-        label = f"{capital(metric_name(gate.metric))} on {gate.set}, {bound.replace('_', ' ')}"
+        label = f"{capital(metric_of(gate.metric).label)} on {gate.set}, {bound.replace('_', ' ')}"
         fields[f"gates.{index}.{bound}"] = label, str(getattr(gate, bound))
     for (measure, percentile), ms in (study.slo.targets_ms or {("latency_ms", 95): 0}).items():
         label = capital(time_name(f"{measure}_p{percentile}")) + ", within"

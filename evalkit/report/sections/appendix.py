@@ -9,7 +9,6 @@ from evalkit.report.data import ReportData
 from evalkit.report.markup import NOTHING, Cell, Line, bullets, paragraph, part, table, titled
 from evalkit.report.sections.first_screen import REPLICA
 from evalkit.report.sections.key_figures import hardware_words
-from evalkit.report.sections.quality import METRICS
 from evalkit.report.sections.workload import describe_workload
 from evalkit.report.wording import (
     capital,
@@ -17,13 +16,13 @@ from evalkit.report.wording import (
     duration,
     known,
     listed,
-    metric_name,
     percent,
     sentences,
     text_of,
     time_name,
     when,
 )
+from evalkit.study.sets import all_metrics, metric_of
 
 _HASH_DIGITS = 12
 _EVIDENCE = {
@@ -61,7 +60,7 @@ def method(data: ReportData) -> Markup:
             f"Each variant was scored on the same items as {data.study.reference}, and compared with it item "
             "by item. A gate passes if the whole interval is within it, fails if none of it is, and is "
             "otherwise inconclusive.",
-            *dict.fromkeys(text for metric, text in METRICS.items() if metric in gated),
+            *dict.fromkeys(metric.meaning for name, metric in all_metrics().items() if name in gated),
         )
     if len(data.speed):
         entries["Speed"] = (
@@ -95,7 +94,9 @@ def assumptions(data: ReportData) -> Markup:
     sizing = f"A replica is at most {percent(study.max_utilization)} busy at the peak. Requests go to them {routing}."
     targets = [f"{time_name(metric)} within {duration(ms)}" for metric, ms in data.targets_ms.items()]
     entries = {
-        "Quality gates": [f"{metric_name(gate.metric)} on {gate.set} {gate.rule}" for gate in study.gates],
+        "Quality gates": [
+            f"{metric_of(gate.metric).label} on {gate.set} {gate.rule}" for gate in study.gates
+        ],
         "Latency targets": targets or ["no target was set"],
         "Failed requests": [
             when(

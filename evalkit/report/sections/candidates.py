@@ -11,7 +11,6 @@ from evalkit.report.wording import (
     counted,
     duration,
     known,
-    metric_name,
     percent,
     price,
     sentences,
@@ -93,7 +92,7 @@ def candidates(data: ReportData) -> Markup:
             )
         )
     headings = ["Candidate", "Verdict", "A month", "Per 1,000 requests", "Replicas"]
-    headings += [capital(metric_name(main.metric)) + when(main.difference, " change") if main else ""]
+    headings += [capital(main.metric.label) + when(main.difference, " change") if main else ""]
     headings += ["Time for the job" if data.bulk else capital(time_name(data.time_metric))]
     rest = lines[FIRST_CANDIDATES:]
     return table(headings, lines[:FIRST_CANDIDATES], 2) + folded(

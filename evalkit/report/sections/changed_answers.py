@@ -11,7 +11,6 @@ from evalkit.report.markup import NOTHING, Cell, Cells, folded, paragraph, part,
 from evalkit.report.wording import counted, listed, text_of, when
 
 _COLUMNS = ["set", "variant", "machine", "item", "prompt", "answer", "reference_answer", "expected", "change"]
-_ANSWERED = ("choice", "generate", "classify", "retrieval")
 _EXAMPLES, _MOST_CARDS, _MOST_CHARACTERS = 3, 300, 400
 
 
@@ -28,7 +27,7 @@ def answered_items(data: ReportData) -> pd.DataFrame:
         if len(data.quality)
         else pd.DataFrame(columns=_COLUMNS)
     )
-    sets = [spec.name for spec in data.study.sets if spec.kind in _ANSWERED]
+    sets = [spec.name for spec in data.study.sets if spec.task.shows_answers]
     compared = items["change"].notna() | (items["reference_answer"].fillna("") != "")
     items = items[items["set"].isin(sets) & (items["variant"] != data.study.reference) & compared]
     items = items.assign(changed=items["answer"] != items["reference_answer"]).sort_values(

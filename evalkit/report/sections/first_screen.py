@@ -8,7 +8,6 @@ from evalkit.core.findings import Finding, headed, joined
 from evalkit.report.data import ReportData, is_hosted, monthly, passes_on_trust, price_of
 from evalkit.report.sections.key_figures import KeyFigure, key_figures, shown_gate, task_scores
 from evalkit.report.sections.latency import compared_latencies
-from evalkit.report.sections.quality import METRICS
 from evalkit.report.sections.traffic import sensitivities
 from evalkit.report.sections.warnings import rank_warnings
 from evalkit.report.sections.workload import describe_workload
@@ -172,7 +171,7 @@ def _glossary(data: ReportData, subject: CostRow) -> str:
     return sentences(
         explain_precision(variant, next(iter(built), "")),
         when(known(subject.replicas) or known(named.replicas), REPLICA),
-        gate and METRICS.get(gate[0].metric),
+        gate and gate[0].metric.meaning,
     )
 
 

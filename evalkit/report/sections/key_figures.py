@@ -6,7 +6,13 @@ from typing import NamedTuple
 from evalkit.core.units import show_bytes, show_duration, show_number
 from evalkit.report.data import ReportData, is_hosted, price_of, typed_rows
 from evalkit.report.sections.candidates import unit_price
-from evalkit.report.sections.quality import LIKENESSES, MainMetric, QualityRow, main_metrics, worst_first
+from evalkit.report.sections.quality import (
+    MainMetric,
+    QualityRow,
+    main_metrics,
+    without_likenesses,
+    worst_first,
+)
 from evalkit.report.wording import (
     TIMES,
     capital,
@@ -14,7 +20,6 @@ from evalkit.report.wording import (
     duration,
     known,
     listed,
-    metric_name,
     percent,
     rounded,
     when,
@@ -22,11 +27,13 @@ from evalkit.report.wording import (
 from evalkit.run.decision import CostRow
 from evalkit.run.manifest import Hardware
 from evalkit.study import SetSpec
+from evalkit.study.sets import metric_of
+from evalkit.tasks.metric import Metric
 
 
 class TaskScore(NamedTuple):
     set: str
-    metric: str
+    metric: Metric
     row: QualityRow
     reference: float  # the reference's score; NaN for the reference itself, and where it has none
     gated: bool
@@ -35,7 +42,7 @@ class TaskScore(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{capital(metric_name(self.metric))} on {self.set}"
+        return f"{capital(self.metric.label)} on {self.set}"
 
     @property
     def surely_worse(self) -> bool:
@@ -48,16 +55,16 @@ class TaskScore(NamedTuple):
         return f"{value:z.{next(apart, 4)}f}".replace("-", "−")
 
 
-def _labelled(data: ReportData, name: str, metric: str) -> bool:
+def _labelled(data: ReportData, name: str) -> bool:
     items = data.records("items").reindex(columns=["set", "expected"])
     expected = items.loc[items["set"] == name, "expected"]
-    return metric == "valid_json" or expected.empty or bool(expected.fillna("").ne("").any())
+    return expected.empty or bool(expected.fillna("").ne("").any())
 
 
 def _score(data: ReportData, candidate: CostRow, spec: SetSpec) -> TaskScore | None:
     """On the metric that a gate names, or else the set's first."""
     rows = data.quality[(data.quality["set"] == spec.name) & (data.quality["variant"] == candidate.variant)]
-    rows = rows[~rows["metric"].isin(LIKENESSES)].dropna(subset="value")
+    rows = without_likenesses(rows).dropna(subset="value")
     if candidate.machine:
         rows = rows[rows["machine"] == candidate.machine]
     if rows.empty:
@@ -69,18 +76,18 @@ def _score(data: ReportData, candidate: CostRow, spec: SetSpec) -> TaskScore | N
     verdicts = verdicts[(verdicts["set"] == spec.name) & (verdicts["metric"] == metric)]
     return TaskScore(
         spec.name,
-        metric,
+        metric_of(metric),
         row,
         nan if row.variant == data.study.reference else row.value - row.delta,
         metric in gated,
         min(verdicts["verdict"], key=worst_first, default=""),
-        spec.kind != "generate" or _labelled(data, spec.name, metric),
+        not spec.task.writes or metric_of(metric).form_only or _labelled(data, spec.name),
     )
 
 
 def task_scores(data: ReportData, candidate: CostRow) -> list[TaskScore]:
-    """The least comfortable first. A text set has no right answers, and so no score on a task."""
-    found = (_score(data, candidate, spec) for spec in data.study.sets if spec.kind != "text")
+    """The least comfortable first."""
+    found = (_score(data, candidate, spec) for spec in data.study.sets if spec.task.has_right_answers)
 
     def comfort(score: TaskScore) -> tuple[float, ...]:
         lost = score.row.delta / abs(score.reference) if known(score.reference) and score.reference else 0
@@ -179,7 +186,7 @@ def _quality(data: ReportData, candidate: CostRow) -> KeyFigure:
     if candidate.variant == reference and main.difference:
         shown = "fail" if verdict == "fail" else "inconclusive"
         return _figure("Quality", "Not settled", "It is the reference", elsewhere, verdict=shown)
-    (figure, interval), what = main.show(row), capital(metric_name(main.metric))
+    (figure, interval), what = main.show(row), capital(main.metric.label)
     if main.difference:
         way = "worse" if (row.value > 0) == main.lower_is_better else "better"
         figure = f"{figure.lstrip('+−')} {way}" if figure.strip("0.%") else "About equal"

@@ -12,7 +12,6 @@ from evalkit.report.wording import (
     counted,
     known,
     listed,
-    metric_name,
     sentences,
     time_name,
     time_unit,
@@ -54,7 +53,7 @@ def _quality(main: MainMetric) -> _Measure:
     def borrowed(candidate: CostRow) -> bool:
         return not candidate.machine and main.row_for(candidate) is not None
 
-    label = f"Quality{when(main.difference, ' lost')}: {metric_name(main.metric)} ({main.unit})"
+    label = f"Quality{when(main.difference, ' lost')}: {main.metric.label} ({main.unit})"
     ceiling = main.difference or main.lower_is_better
     limit = None if main.bound is None else Limit(sign * main.bound, "fails the gate", ceiling)
     return _Measure(Axis(label, stretch=ceiling, zero=ceiling, limit=limit), ends, ceiling, borrowed)

@@ -18,31 +18,14 @@ from evalkit.report.wording import (
     figure_of,
     known,
     listed,
-    metric_name,
     rounded,
     sentences,
     when,
 )
 from evalkit.run.decision import CostRow
 from evalkit.study import Gate
-from evalkit.study.sets import LOWER_IS_BETTER
-
-METRICS = {
-    "perplexity": "Perplexity is how surprised a model is by a text: lower is better.",
-    "bits_per_byte": "Bits per byte is how surprised a model is by a text, whatever its tokens: lower is better.",
-    "kl_divergence": "KL divergence is how far its token probabilities are from the reference's: 0 is the same.",
-    "cosine_to_reference": "The cosine says how close its vectors are to the reference's: 1 is the same.",
-    "top1_agreement": "Top-1 agreement is how often its first choice is the reference's: 1 is always.",
-    "flip_rate": "The flip rate is how often an answer turns from right to wrong, or back.",
-}
-METRICS["kl_divergence_p99"] = METRICS["kl_divergence"]
-# Metrics that already compare with the reference, so that their difference from it says nothing new.
-LIKENESSES = (
-    "kl_divergence", "kl_divergence_p99", "top1_agreement", "cosine_to_reference", "flip_rate", "flips_to_wrong",
-    "flips_to_right",
-)  # fmt: skip
-_UNITS = {"kl_divergence": "nats", "kl_divergence_p99": "nats", "bits_per_byte": "bits", "perplexity": "tokens",
-          "spearman": "−1 to 1", "cosine_to_reference": "1 is the same"}  # fmt: skip
+from evalkit.study.sets import metric_of
+from evalkit.tasks.metric import Metric
 
 
 class QualityRow(NamedTuple):
@@ -62,6 +45,11 @@ class QualityRow(NamedTuple):
     verdict: str = ""
 
 
+def without_likenesses(rows: pd.DataFrame) -> pd.DataFrame:
+    """Those compare with the reference already, and say nothing of the task."""
+    return rows.loc[[not metric_of(name).is_likeness for name in rows["metric"]]]
+
+
 def worst_first(verdict: str) -> int:
     return {"fail": 0, "inconclusive": 1}.get(verdict, 2)
 
@@ -69,7 +57,7 @@ def worst_first(verdict: str) -> int:
 @dataclass(frozen=True)
 class MainMetric:
     set: str
-    metric: str
+    metric: Metric
     gate: Gate | None
     difference: bool  # from the reference; else the metric's own value
     relative: bool  # in percent of the reference's value
@@ -77,13 +65,13 @@ class MainMetric:
 
     @property
     def name(self) -> str:
-        return f"{metric_name(self.metric)} on {self.set}"
+        return f"{self.metric.label} on {self.set}"
 
     @property
     def lower_is_better(self) -> bool:
         if self.gate and not self.difference:
             return self.gate.at_most is not None
-        return self.metric in LOWER_IS_BETTER
+        return self.metric.lower_is_better
 
     @property
     def bound(self) -> float | None:
@@ -95,11 +83,7 @@ class MainMetric:
 
     @property
     def unit(self) -> str:
-        return (
-            "%"
-            if self.relative
-            else _UNITS.get(self.metric, "its own scale" if ":" in self.metric else "0 to 1")
-        )
+        return "%" if self.relative else self.metric.unit
 
     def show(self, row: QualityRow) -> Rounded:
         return rounded(
@@ -113,16 +97,16 @@ class MainMetric:
         return min(own, key=lambda row: worst_first(row.verdict), default=None)
 
 
-def _main_metric(data: ReportData, name: str, metric: str, gate: Gate | None) -> MainMetric:
-    rows = data.quality[(data.quality["set"] == name) & (data.quality["metric"] == metric)]
-    difference = gate.margin is not None if gate else metric not in LIKENESSES and rows["delta"].notna().any()
-    relative = gate.relative if gate else difference and metric in ("perplexity", "bits_per_byte")
+def _main_metric(data: ReportData, name: str, metric: Metric, gate: Gate | None) -> MainMetric:
+    rows = data.quality[(data.quality["set"] == name) & (data.quality["metric"] == metric.name)]
+    difference = gate.margin is not None if gate else not metric.is_likeness and rows["delta"].notna().any()
+    relative = gate.relative if gate else difference and metric.relative
     if difference:
         size = (rows["value"] - rows["delta"]).abs() / 100 if relative else 1
         ends = {"value": "delta", "low": "delta_low", "high": "delta_high"}
         rows = rows.assign(**{end: rows[column] / size for end, column in ends.items()})
         rows.loc[(rows["delta_low"] == 0) & (rows["delta_high"] == 0), list(ends)] = 0.0
-    verdicts = data.gates[(data.gates["set"] == name) & (data.gates["metric"] == metric)]
+    verdicts = data.gates[(data.gates["set"] == name) & (data.gates["metric"] == metric.name)]
     if gate and "rule" in verdicts:
         verdicts = verdicts[verdicts["rule"] == gate.rule]
     by_place = {(row.variant, row.machine): row.verdict for row in verdicts.itertuples()}
@@ -140,11 +124,13 @@ def main_metrics(data: ReportData) -> list[MainMetric]:
     scored = data.quality.dropna(subset="value")
     if scored.empty:
         return []
-    found = [_main_metric(data, gate.set, gate.metric, gate) for gate in data.study.gates]
+    found = [_main_metric(data, gate.set, metric_of(gate.metric), gate) for gate in data.study.gates]
     found = [main for main in found if any(known(row.value) for row in main.rows)]
     gated = {main.set for main in found}
     firsts = scored.drop_duplicates("set").itertuples()
-    return found + [_main_metric(data, row.set, row.metric, None) for row in firsts if row.set not in gated]
+    return found + [
+        _main_metric(data, row.set, metric_of(row.metric), None) for row in firsts if row.set not in gated
+    ]
 
 
 def _verdicts(main: MainMetric, reference: str | None) -> str:
@@ -208,7 +194,7 @@ def _by_metric(data: ReportData, rows: pd.DataFrame, cell: Callable[[QualityRow]
         name = Cell(label, when(known(count), counted(count, "item")), data.hue(own["variant"].iloc[0]))
         note = sentences(*dict.fromkeys(map(data.worded, own.get("note", ()))))
         lines.append(Line([name, *(cells.get(metric, "") for metric in metrics)], note))
-    return table(["Variant", *(capital(metric_name(metric)) for metric in metrics)], lines)
+    return table(["Variant", *(capital(metric_of(metric).label) for metric in metrics)], lines)
 
 
 def quality_figures(data: ReportData) -> Markup:
@@ -217,7 +203,7 @@ def quality_figures(data: ReportData) -> Markup:
 
     tables = []
     for name, rows in data.labelled(data.quality).groupby("set", sort=False):
-        compared = rows[(rows["variant"] != data.study.reference) & ~rows["metric"].isin(LIKENESSES)]
+        compared = without_likenesses(rows[rows["variant"] != data.study.reference])
         differences = _by_metric(data, compared.dropna(subset="delta").assign(note=""), difference)
         values = _by_metric(data, rows, lambda row: Cell(*figure_of(row)))
         lead = differences and paragraph(
