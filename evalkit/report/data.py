@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import pandas as pd
 
 from evalkit.core.findings import LEFT_OUT, Finding
+from evalkit.models.kinds import model_kind
 from evalkit.report.wording import Rounded, known, price
 from evalkit.run import Note, Run
 from evalkit.run.decision import CostRow, Decision, stored_decision
@@ -143,7 +144,7 @@ class ReportData:
     @cached_property
     def generates(self) -> bool:
         tasks = set(self.variants.reindex(columns=["task"])["task"].dropna())
-        return "generate" in tasks or not tasks
+        return not tasks or any(model_kind(task).decodes for task in tasks)
 
     @cached_property
     def targets_ms(self) -> dict[str, float]:

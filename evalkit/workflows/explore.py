@@ -50,7 +50,7 @@ def _prices(study: Study, run: Results) -> dict[str, tuple[str, str]]:
         f"offers.{index if set(offer.name) & set('.=') else offer.name}": offer
         for index, offer in enumerate(offers.others)
     }
-    if any(not variant.endpoint for variant in study.variants):
+    if any(not variant.remote for variant in study.variants):
         places = {"machine": offers.machine, **places}
     for place, offer in places.items():
         for key, (label, value) in pricing_of(offer).fields().items():

@@ -22,6 +22,7 @@ from evalkit.report.wording import (
     time_name,
     when,
 )
+from evalkit.runtimes.runtime import runtime_named
 from evalkit.study.sets import all_metrics, metric_of
 
 _HASH_DIGITS = 12
@@ -146,7 +147,7 @@ def _variants(data: ReportData) -> Markup:
                 text_of(each.model) if data.variants["model"].nunique() > 1 else "",
                 data.hue(each.variant),
             ),
-            Cell(text_of(each.runtime), when(each.runtime != "endpoint", device)),
+            Cell(text_of(each.runtime), when(device and not runtime_named(each.runtime).remote, device)),
             Cell(text_of(each.precision), when("," in types, types)),
             Cell(show_bytes(each.size_bytes), bits) if known(each.size_bytes) else "",
             _short(data.info.variant(each.variant, each.machine).sha256),

@@ -195,7 +195,7 @@ def _on_the_task(data: ReportData, subject: CostRow) -> Term:
 
 def _workload_term(data: ReportData, subject: CostRow) -> Term:
     variant = next((each for each in data.study.variants if each.name == subject.variant), None)
-    model = (variant.model or (None if variant.endpoint else data.study.model)) if variant else None
+    model = (variant.model or (data.study.model if variant.takes_model else None)) if variant else None
     return Term("The job", describe_workload(data, model, data.decision.warnings))
 
 

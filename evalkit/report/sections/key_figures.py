@@ -236,7 +236,7 @@ def _fleet(data: ReportData, candidate: CostRow) -> KeyFigure:
         return _figure("Hardware", "None", f"It is paid {candidate.price_basis}")
     if not known(candidate.replicas):
         return _figure("Hardware", "Unknown", "It could not be sized")
-    in_process = candidate.machine and not data.study.variant(candidate.variant).endpoint
+    in_process = candidate.machine and not data.study.variant(candidate.variant).remote
     each = when(in_process, hardware_words(data.info.hardware.get(candidate.machine)))
     busy = [
         f"{percent(candidate.utilization)} busy on average",
