@@ -85,7 +85,7 @@ def divergence(arguments: argparse.Namespace, folder: Path) -> bool:
     base, seconds = folder / "base.kld", []
 
     def peer(variant: str, *more: str) -> str:
-        model = ours.run.manifest["variants"][variant]["build"]["path"]
+        model = ours.run.info.variants[variant].build.path
         words = ["-m", model, "-f", arguments.file, "--chunks", "16", "-t", str(host.default_threads())]
         command = [arguments.peers / "llama-perplexity", *words, "--kl-divergence-base", base, *more]
         return subprocess.run(

@@ -55,7 +55,7 @@ def no_kernel(monkeypatch):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """A chart keeps its sentence, and is not drawn, which is most of a report's time."""
-    monkeypatch.setattr("evalkit.report.charts.drawing.svg_address", lambda *_: "data:,")
+    monkeypatch.setattr("evalkit.report.drawing.svg_address", lambda *_: "data:,")
 
 
 @pytest.fixture(scope="session")

@@ -292,7 +292,7 @@ def _write_tags(axes: Axes, panel: Plot) -> None:
     lines = [(series.x, series.y) for series in panel.series if series.line != "none"]
     lines += [(axes.get_xlim(), [panel.y.limit.value] * 2)] if panel.y.limit else []
     divide = 1 - _UNKNOWN_BAND * any(map(_is_unknown, panel.series))
-    for unknown, shares in ((False, (0, divide)), (True, (divide, 1))):
+    for unknown, bottom, top in ((False, 0, divide), (True, divide, 1)):
         if own := [series for series in tagged[:MOST_TAGS] if _is_unknown(series) == unknown]:
             textalloc.allocate(
                 axes,
@@ -302,9 +302,9 @@ def _write_tags(axes: Axes, panel: Plot) -> None:
                 x_scatter=[series.x[0] for series in marks],
                 y_scatter=[_heights(axes, series)[0] for series in marks],
                 scatter_sizes=[look(series)["markersize"] / 2 * _DPI / 72 for series in marks],
-                x_lines=[x for x, _ in lines] or None,
-                y_lines=[y for _, y in lines] or None,
-                ylims=[_level(axes, share) for share in shares],
+                x_lines=[list(x) for x, _ in lines] or None,  # type: ignore[arg-type]
+                y_lines=[list(y) for _, y in lines] or None,  # type: ignore[arg-type]
+                ylims=(_level(axes, bottom), _level(axes, top)),
                 min_distance=0.035, max_distance=0.25, margin=0.004, direction=["east", "west"],
                 avoid_label_lines_overlap=True, avoid_crossing_label_lines=True,
                 textsize=SIZE, textcolor=INK, linecolor=MUTED, linewidth=0.6, plot_kwargs={"zorder": 2.5},
@@ -376,7 +376,7 @@ def draw(chart: Chart, room: float = WIDE) -> ShownFigure:
         # Laid out once, since tags and ticks are fitted to the result.
         ConstrainedLayoutEngine(h_pad=0.06, hspace=0.03, wspace=0.04).execute(figure)
         for index, (axes, panel, title) in enumerate(zip(figure.axes, chart.panels, titles, strict=True)):
-            left = axes.get_tightbbox().x0 if index % columns else 4
+            left = (axes.get_tightbbox() or axes.bbox).x0 if index % columns else 4
             title.set_x((left - axes.bbox.x0) / axes.bbox.width)
             _thin_ticks(axes.xaxis)
             if isinstance(panel, Plot):

@@ -21,8 +21,10 @@ _LINE_STARTS = ("--threads", "--parallel", "--batch-size", "--no-cache-prompt", 
 def _measured(run: Run, variant: str, machine: str) -> tuple[BuildEntry, dict[str, Any]]:
     """The variant's build, and its row of records/engines."""
     build = run.info.variant(variant, machine).build
-    engines = run.records("engines").to_dict("records")
-    engine = next((row for row in engines if (row["variant"], row["machine"]) == (variant, machine)), {})
+    rows = run.records("engines").to_dict("records")
+    engine: dict[str, Any] = {(row["variant"], row["machine"]): row for row in rows}.get(
+        (variant, machine), {}
+    )
     if not build or not known(engine.get("threads")):
         raise InputError(
             f"{run.path}: '{variant}' was not timed in-process on '{machine}'. Run its speed stage."

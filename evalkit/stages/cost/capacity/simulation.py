@@ -17,7 +17,9 @@ def _compile_replay() -> Callable[..., tuple[Floats, Floats]]:
     for _, rule in inspect.getmembers(scheduler, inspect.isfunction):
         register_jitable(rule)
     register_jitable(prefill_terms)
-    borrowed = hashlib.sha256("".join(map(inspect.getsource, (scheduler, prefill_terms))).encode()).digest()
+    borrowed = hashlib.sha256(
+        (inspect.getsource(scheduler) + inspect.getsource(prefill_terms)).encode()
+    ).digest()
 
     @njit(cache=True)
     def replay_steps(

@@ -13,7 +13,7 @@ from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.decision.cost_rows import cost_rows
 from evalkit.stages.cost.decision.outcomes import Outcome, passing
 from evalkit.stages.cost.wording import decision as say
-from evalkit.study.sets import LOWER_IS_BETTER
+from evalkit.study.sets import metric_of
 
 _DAY_S = 86400
 
@@ -58,7 +58,7 @@ def _best_quality(equals: list[Outcome], quality: pd.DataFrame) -> str | None:
         return None
     gate = study.gates[0]
     rows = quality[(quality["set"] == gate.set) & (quality["metric"] == gate.metric)].dropna(subset="value")
-    losses = rows.set_index(["variant", "machine"])["value"] * (1 if gate.metric in LOWER_IS_BETTER else -1)
+    losses = rows.set_index(["variant", "machine"])["value"] * -metric_of(gate.metric).sign
     known = {}
     for outcome in equals:
         if build := outcome.candidate.build:
