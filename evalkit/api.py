@@ -13,7 +13,7 @@ from evalkit.run import Folder, Run
 from evalkit.runtimes.runtime import versions
 from evalkit.stages.cost import Costing
 from evalkit.stages.cost import run_stage as run_cost
-from evalkit.stages.prepare.lineup import resolve
+from evalkit.stages.prepare.defaults import resolve
 from evalkit.stages.prepare.stage import Preparation
 from evalkit.stages.quality.stage import Scoring, apply_gates
 from evalkit.stages.speed import own_prompts

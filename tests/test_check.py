@@ -103,8 +103,8 @@ def test_memory_is_for_the_studys_slots_and_context(tiny_gguf, monkeypatch):
     shape = Shape("generate", 1_711_376_384, 24, 2048, 32, 32, 64, 8192, 49152, 8192)
     keys = {"model": str(tiny_gguf), "variants": ["q8_0"], "sets": [DOCS], "offers": ["aws/g4dn.xlarge"]}
     checked = validate(build_study(keys | {"speed": {"slots": 16, "context": 8192}}))
-    for name, source in checked.lineup.sources.items():
-        checked.lineup.sources[name] = replace(source, shape=shape)
+    for name, source in checked.resolved.sources.items():
+        checked.resolved.sources[name] = replace(source, shape=shape)
     monkeypatch.setattr("evalkit.core.host.memory_bytes", lambda: 24 * 10**9)
     plan = describe(checked)
     assert plan["variants"][1]["memory_bytes"] > 25.8e9 and not plan["variants"][1]["fits"]

@@ -9,7 +9,7 @@ from evalkit.run import Run
 from evalkit.study import build_study
 from evalkit.workflows import history
 from evalkit.workflows.compare import check_against
-from evalkit.workflows.compare.compared_run import Side
+from evalkit.workflows.compare.compared_run import ComparedRun
 from evalkit.workflows.trends import trends
 from tests.compare.folders import STUDY, steady, write_run
 
@@ -138,7 +138,7 @@ def test_a_bad_baseline_is_refused_before_a_folder_is_made(home, tmp_path):
 
 
 def test_the_index_shows_trends_and_regressions_with_names_as_text(home, monkeypatch):
-    monkeypatch.setattr("evalkit.workflows.trends._side", lambda folder: Side(Run(folder)))
+    monkeypatch.setattr("evalkit.workflows.trends._side", lambda folder: ComparedRun(Run(folder)))
     name, runs = r"<script>$\x$", []
     for pace in (1, 0.5):
         with history.recording(build_study(STUDY), None) as run:
@@ -161,7 +161,7 @@ def test_a_damaged_run_does_not_take_the_index_with_it(home):
 
 
 def test_a_trend_line_breaks_where_the_data_changed(tmp_path):
-    sides = [Side(write_run(tmp_path / str(n), data=data)) for n, data in enumerate("aab")]
+    sides = [ComparedRun(write_run(tmp_path / str(n), data=data)) for n, data in enumerate("aab")]
     lines = trends(sides)
     assert [point.stretch for point in lines["perplexity on text"]["q8_0"]] == [1, 1, 2]
     assert [point.stretch for point in lines["Requests/s at full load"]["q8_0"]] == [1, 1, 1]

@@ -13,6 +13,8 @@ from string import Formatter
 from typing import Any, NamedTuple
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.findings import quoted
+from evalkit.inputs import wording as say
 from evalkit.inputs.cells import as_text, fold
 from evalkit.inputs.table import Table
 from evalkit.study import SetSpec
@@ -146,20 +148,15 @@ class Columns:
                     f"{self.table.path}: has no column '{ours}'. If '{name}' is it, add "
                     f"columns: {{{ours}: {name}}}; if not, rename it."
                 )
-        hint = (
-            f" If one of the unused columns ({', '.join(unused[:20])}) is the {ours}, map it with 'columns'."
-        )
-        return "The set has no labels, so variants are only compared with the reference." + (
-            hint if unused else ""
-        )
+        return say.no_labels(ours, say.listed(unused))
 
     def identities(self) -> tuple[list[str], list[str]]:
         """Each row's id and group. Rows on one passage are a group."""
         ids = self.texts("id")
         if "" in ids or len(set(ids)) < len(ids):
             if "id" in self.found:
-                problem = "empty" if "" in ids else f"repeated ('{Counter(ids).most_common(1)[0][0]}')"
-                self.table.notes.append(f"Items go by row number, since some of their ids are {problem}.")
+                repeated = "" if "" in ids else quoted(Counter(ids).most_common(1)[0][0])
+                self.table.notes.append(say.by_row_number(repeated))
             ids = [str(row) for row in range(1, len(ids) + 1)]
         first_of: dict[str, str] = {}
         shared = self.texts("group" if "group" in self.found else "context")
@@ -167,9 +164,7 @@ class Columns:
             first_of.setdefault(value, id_) if value else id_ for id_, value in zip(ids, shared, strict=True)
         ]
         if "group" in self.found:
-            self.table.notes.append(
-                f"Items form {len(set(groups)):,} groups, by the column '{self.found['group']}'."
-            )
+            self.table.notes.append(say.grouped(len(set(groups)), quoted(self.found["group"])))
         return ids, groups
 
 

@@ -59,7 +59,7 @@ class Demand:
     counted: pd.DataFrame = field(repr=False)  # the prompts' input_tokens and counted_by; may be empty
     answers: Mapping[str, Answers] = field(repr=False)  # by variant
     variant: str | None  # whose answers these lengths are
-    remarks: tuple[str, ...] = ()  # on the log
+    log_notes: tuple[str, ...] = ()
     natural: bool = False  # the variant's answers give the output lengths, whatever else has some
 
     def of(self, variant: str | None) -> "Demand":
@@ -165,7 +165,7 @@ class Demand:
     @property
     def warnings(self) -> list[str]:
         """Where a figure is a guess, or is not the one that the user may think it is."""
-        workload, found = self.study.workload, [*self.remarks, *self._overruled()]
+        workload, found = self.study.workload, [*self.log_notes, *self._overruled()]
         subject = f"The lengths of the prompts in '{workload.prompts}'"
         if self.origins["input_tokens"] == "prompts":
             own_counts = self.own_answers and self.own_answers.input_tokens is not None
@@ -280,7 +280,7 @@ def stored_demand(study: Study, run: Run, generates: bool, counted: pd.DataFrame
     arrivals = demand.arrivals
     if any(text.startswith("workload.rate:") for text in info.defaults):
         arrivals = arrivals._replace(source="the default")
-    return replace(demand, arrivals=arrivals, remarks=tuple(log.notes if log else ()))
+    return replace(demand, arrivals=arrivals, log_notes=tuple(log.notes if log else ()))
 
 
 def counted_prompts(run: Run) -> pd.DataFrame:
@@ -299,7 +299,7 @@ def _generated(study: Study, run: Run, count: int) -> dict[str, Answers]:
     for variant in study.variants:
         rows = items[items["variant"] == variant.name].drop_duplicates("item")[: count or None]
         if len(rows) and rows["output_tokens"].notna().all():
-            billed = variant.endpoint and rows["input_tokens"].notna().all()
+            billed = variant.remote and rows["input_tokens"].notna().all()
             found[variant.name] = Answers(
                 rows["output_tokens"].to_numpy(np.int64),
                 rows["input_tokens"].to_numpy(np.int64) if billed else None,

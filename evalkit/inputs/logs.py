@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.files import file_sha256
 from evalkit.core.text_files import Text, check_shape
+from evalkit.inputs import wording as say
 from evalkit.inputs.cells import as_texts
 from evalkit.inputs.table import Table, parse_table, read_content
 from evalkit.inputs.times import parse_times, unit_in_name
@@ -149,12 +150,11 @@ def _tokens(table: Table, column: str | None) -> np.ndarray:
 
 
 def _token_notes(table: Table, found: dict[str, str], requests: pd.DataFrame) -> list[str]:
-    notes = []
+    notes: list[str] = []
     unused = [name for name in table.frame.columns if name not in found.values()]
     for ours in ("input_tokens", "output_tokens"):
         if ours not in found:
-            hint = f" If one of {', '.join(unused[:20])} holds them, map it with 'columns'." if unused else ""
-            notes.append(f"The log has no {ours}.{hint}")
+            notes.append(say.no_token_counts(ours, say.listed(unused)))
         elif unknown := int(requests[ours].isna().sum()):
             notes.append(f"{ours} is unknown for {unknown:,} of {len(requests):,} requests.")
     return notes

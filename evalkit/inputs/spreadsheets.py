@@ -15,8 +15,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evalkit.core import findings
 from evalkit.core.errors import InputError
 from evalkit.core.text_files import MAX_BYTES, check_expansion, check_shape
+from evalkit.inputs import wording as say
 from evalkit.inputs.cells import as_text, key
 
 HEAD_ROWS = 50  # the header and the delimiter are looked for in these
@@ -200,6 +202,6 @@ def read_workbook(path: Path, data: bytes, expected: set[str]) -> Grid:
     if not sheets:
         raise InputError(f"{path}: the workbook is empty.")
     title = max(sheets, key=lambda title: find_header(sheets[title][:HEAD_ROWS], expected).known)
-    others = ", ".join(f"'{other}'" for other in sheets if other != title)
-    notes = [f"Only the sheet '{title}' was read, not {others}."] if others else []
+    others = [findings.quoted(other) for other in sheets if other != title]
+    notes: list[str] = [say.one_sheet(findings.quoted(title), others)] if others else []
     return Grid(pa.array(sheets[title], ROW_TYPE), np.arange(1, len(sheets[title]) + 1), notes)

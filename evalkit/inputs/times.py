@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.core.errors import InputError
+from evalkit.core.findings import quoted
+from evalkit.inputs import wording as say
 from evalkit.inputs.cells import as_texts
 from evalkit.inputs.table import Table
 
@@ -119,7 +121,7 @@ def _from_numbers(table: Table, column: str, time_unit: str | None) -> Times:
             "Correct 'time_unit' or the column's name."
         )
     if len(values) > 20 and 1 / 3 < (np.diff(values) < 0).mean() < 2 / 3:
-        table.notes.append(f"The times in '{column}' are in no order. Check that they are not latencies.")
+        table.notes.append(say.unordered_times(quoted(column)))
     return Times((values - earliest) / _PER_SECOND[stated], None)
 
 

@@ -118,7 +118,7 @@ class Report:
             return []
         return [
             self._chart("quality"),
-            appendix.remarks(data, "quality"),
+            appendix.stage_notes(data, "quality"),
             quality.quality_figures(data),
             quality.unsettled(data),
         ]
@@ -138,8 +138,8 @@ class Report:
 
     @_section("Throughput")
     def throughput(self) -> list[Markup]:
-        remarks = appendix.remarks(self._data, "speed") if len(self._data.speed) else NOTHING
-        return [self._chart("throughput"), self._chart("token_rates"), remarks]
+        notes = appendix.stage_notes(self._data, "speed") if len(self._data.speed) else NOTHING
+        return [self._chart("throughput"), self._chart("token_rates"), notes]
 
     @_section("Memory")
     def memory(self) -> list[Markup]:
@@ -189,7 +189,7 @@ class Report:
 
     @_section("Repeat this study")
     def repeat(self) -> list[Markup]:
-        return [appendix.repeat(self._data), appendix.remarks(self._data, "baseline")]
+        return [appendix.repeat(self._data), appendix.stage_notes(self._data, "baseline")]
 
     def save(self) -> Path:
         """Write report.html: under papermill the notebook up to here, and else the standard sections.

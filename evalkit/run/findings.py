@@ -18,7 +18,7 @@ from evalkit.core.files import write_json
 from evalkit.core.findings import LEFT_OUT, NOTHING, Finding, private_error
 
 if TYPE_CHECKING:
-    from evalkit.run.folder import Run
+    from evalkit.run.folder import Note, Run
 
 _QUOTED = re.compile(r"(?<!\w)'.*?'(?!\w)", re.S)
 
@@ -79,6 +79,9 @@ class StoredFindings:
             return text
         return self._known.get(text) or self._unmarked(text, on_data)
 
+    def notes(self, stage: str | None = None) -> list["Note"]:
+        return [note._replace(text=self.of(note.text, on_data=True)) for note in self._run.notes(stage)]
+
     @cached_property
     def _known(self) -> dict[str, Finding]:
         stored = (each for source in _read(self._run).values() for each in source)
@@ -100,7 +103,10 @@ class StoredFindings:
         return "|".join(map(re.escape, sorted(set(names), key=len, reverse=True))) or "(?!)"
 
     def _unmarked(self, text: str, on_data: bool) -> Finding:
-        """An older folder has only the words, so here alone they are searched: for texts to hide, and for names."""
+        """An older folder has only the words, and so has a note that nobody marked. Here alone words are searched.
+
+        Whatever stands in quotes is then taken for the user's own.
+        """
         redacted = str(text)
         for error in self._errors:
             redacted = redacted.replace(error.rstrip("."), error.redacted.rstrip("."))

@@ -12,6 +12,7 @@ import pandas as pd
 
 from evalkit.core.errors import InputError
 from evalkit.core.files import atomic, write_json
+from evalkit.run.findings import store_findings
 from evalkit.run.manifest import Entry, Manifest
 
 Folder = str | os.PathLike[str]
@@ -101,6 +102,7 @@ class Run:
 
     def set_notes(self, stage: str, notes: Iterable[Note]) -> None:
         entries = [note._asdict() for note in dict.fromkeys(notes)]
+        store_findings(self, f"{stage} notes", (entry["text"] for entry in entries))
         self.update_manifest(notes={**self.info.notes, stage: entries})
 
     def notes(self, stage: str | None = None) -> list[Note]:

@@ -71,7 +71,7 @@ class Predictions(Picks):
         shown: Shown = {"prompt": [item.text for item in self.data.items], "answer": self.picks}
         return shown if self.truth is None else shown | {"expected": self.truth}
 
-    def remarks(self, reference: object) -> list[str]:
+    def result_notes(self, reference: object) -> list[str]:
         if self is not reference or self.truth is None:
             return []
         labels = [*self.data.labels] or np.unique(self.truth)

@@ -13,7 +13,9 @@ import numpy as np
 import pandas as pd
 
 from evalkit.core.errors import InputError, StageError
+from evalkit.core.findings import quoted
 from evalkit.core.messages import Message, plain_text
+from evalkit.inputs import wording as say
 from evalkit.inputs.columns import Columns, Layout, clean, decoded
 from evalkit.inputs.sets import Item, ReferenceSet, read_table_set
 from evalkit.models.kinds import GENERATOR, ModelKind
@@ -95,7 +97,7 @@ class Outputs(Scored):
             "expected": [" | ".join(item.references) for item in self.data.items],
         }
 
-    def remarks(self, reference: object) -> list[str]:
+    def result_notes(self, reference: object) -> list[str]:
         empty = sum(not output.strip() for output in self.outputs)
         return [f"{empty} of {len(self.outputs)} outputs are empty."] if empty else []
 
@@ -313,10 +315,7 @@ def _template(columns: Columns, spec: SetSpec) -> str:
     if "context" in columns.found:
         return PASSAGE if column == "question" else "{prompt}\n\n{context}"
     if column in _NEEDS_INSTRUCTION and not spec.system:
-        columns.table.notes.append(
-            f"The prompts are the column '{column}' with no instruction. "
-            "Add one with a 'template', such as \"Summarize in one sentence:\\n{prompt}\"."
-        )
+        columns.table.notes.append(say.no_instruction(quoted(column)))
     return "{prompt}"
 
 

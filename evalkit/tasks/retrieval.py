@@ -10,6 +10,7 @@ import numpy as np
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.files import file_sha256
+from evalkit.core.findings import headed
 from evalkit.inputs.columns import clean
 from evalkit.inputs.sets import Item, ReferenceSet
 from evalkit.inputs.table import Table, read_table
@@ -203,7 +204,7 @@ def _read_folder(folder: Path, spec: SetSpec) -> ReferenceSet:
             tables[0 if ours in ("id", "text") else -1].mapped(ours, theirs)
     corpus, queries = _texts(tables[0], spec.columns), _texts(tables[1], spec.columns)
     relevant = _grades(tables[2], spec.columns) if qrels_file else {}
-    notes = [f"{table.path.name}: {note}" for table in tables for note in table.notes]
+    notes: list[str] = [headed(table.path.name, note) for table in tables for note in table.notes]
     if not qrels_file:
         notes.append("There is no qrels/test.tsv, so variants are only compared with the reference.")
     elif qrels_file.parent != folder and not qrels_file.name.startswith("test."):

@@ -60,7 +60,7 @@ class Scored(ABC):
         """What tells a worse answer from a better one, higher being better. By default, the first metric."""
         return None
 
-    def remarks(self, reference: Any) -> list[str]:
+    def result_notes(self, reference: Any) -> list[str]:
         return []
 
     def is_finite(self) -> bool:

@@ -103,9 +103,9 @@ class ScoredWindows(Scored):
     def merit(self, reference: object) -> np.ndarray:
         return -self.column("nll") / self.column("tokens")
 
-    def remarks(self, reference: "ScoredWindows | None") -> list[str]:
-        remark = "its windows are not the reference's, so bits_per_byte is compared unpaired."
-        return [remark] if self.is_recut(reference) else []
+    def result_notes(self, reference: "ScoredWindows | None") -> list[str]:
+        note = "its windows are not the reference's, so bits_per_byte is compared unpaired."
+        return [note] if self.is_recut(reference) else []
 
     def is_finite(self) -> bool:
         return all_finite(self.items["nll"], *self.divergences)

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from evalkit.core.errors import InputError
+from evalkit.core.findings import headed
 from evalkit.run import TABLES, Note, Run
+from evalkit.run.findings import StoredFindings
 from evalkit.run.manifest import Listings, ModelEntry, Origin, SetEntry
 from evalkit.stages.cost.pricing.listings import has_price
 from evalkit.study import Machine, Study, build_study, stored_study
@@ -146,7 +148,7 @@ def _identity(part: Part) -> dict[str, Any]:
             known[f"the hash of the model of variant '{variant.name}'"] = sha256[:16]
         settings = variant.model_dump(exclude=_PLACEMENT)
         settings |= {key: settings[key] and Path(settings[key]).name for key in ("imatrix", "calibration")}
-        settings |= {"model": variant.model} if variant.endpoint else {}
+        settings |= {"model": variant.model} if variant.remote else {}
         known |= {f"'{key}' of variant '{variant.name}'": value for key, value in settings.items()}
     for spec in study.sets:
         if sha256 := info.data.get(spec.name, SetEntry()).sha256:
@@ -237,7 +239,7 @@ def join(parts: Sequence[Part], run: Run) -> None:
     if all(is_own(part.run) for part in parts):
         seal(run)
     for stage in ("check", "quantize", "quality", "speed"):
-        run.set_notes(stage, [*_notes(parts, stage), *_remarks(parts, study, stage)])
+        run.set_notes(stage, [*_notes(parts, stage), *_notes_on_differences(parts, study, stage)])
 
 
 def _united(entries: Iterable[dict[str, T]]) -> dict[str, T]:
@@ -250,14 +252,14 @@ def _united(entries: Iterable[dict[str, T]]) -> dict[str, T]:
 
 def _notes(parts: Sequence[Part], stage: str) -> Iterator[Note]:
     """A note that holds for only some machines says for which."""
-    notes = [part.run.notes(stage) for part in parts]
+    notes = [StoredFindings(part.run).notes(stage) for part in parts]
     for part, own in zip(parts, notes, strict=True):
         for note in own:
             plain = len(part.names) > 1 or all(note in each for each in notes)
-            yield note if plain else note._replace(text=f"On {part.label}: {note.text}")
+            yield note if plain else note._replace(text=headed(f"On {part.label}", note.text, part.label))
 
 
-def _remarks(parts: Sequence[Part], study: Study, stage: str) -> Iterator[Note]:
+def _notes_on_differences(parts: Sequence[Part], study: Study, stage: str) -> Iterator[Note]:
     """What only shows when the runs are side by side."""
     first, home = parts[0], study.machine.name
     for part in parts[1:]:

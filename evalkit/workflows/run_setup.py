@@ -15,6 +15,7 @@ from evalkit.core.files import atomic, digest, file_sha256, locked
 from evalkit.inputs.demand import require_counts
 from evalkit.inputs.logs import READ_OPTIONS, RequestLog, read_workload_log
 from evalkit.run import Note, Run, failures
+from evalkit.run.findings import store_findings
 from evalkit.run.manifest import LogEntry
 from evalkit.stages.cost import check_offers
 from evalkit.study import Overrides, Study, parse_overrides, stored_study
@@ -138,6 +139,7 @@ def _store(run: Run, request: StudyRequest, study: Study, log: RequestLog | None
     if log:
         run.write_records("traffic", log.requests)
         start = log.start.isoformat() if log.start else None
+        store_findings(run, "log", log.notes)
         run.update_manifest(traffic=LogEntry(start=start, notes=log.notes, sha256=log.sha256))
     elif not study.workload.log:
         run.update_manifest(traffic=LogEntry())

@@ -18,7 +18,7 @@ from evalkit.report import palette
 from evalkit.run import Run
 from evalkit.workflows.as_run import changed_since, own_result
 from evalkit.workflows.compare import stored_comparison
-from evalkit.workflows.compare.compared_run import Side
+from evalkit.workflows.compare.compared_run import ComparedRun
 from evalkit.workflows.compare.cost import question_differences
 
 CHARTED_RUNS = 60
@@ -71,9 +71,9 @@ def _started(folder: Path) -> datetime:
     return datetime.strptime(folder.name.partition("Z")[0], "%Y-%m-%dT%H%M%S")
 
 
-def _side(folder: Path) -> Side | None:
+def _side(folder: Path) -> ComparedRun | None:
     try:
-        return Side(Run(folder), as_run=True)
+        return ComparedRun(Run(folder), as_run=True)
     except (InputError, OSError, ValueError, KeyError):  # one damaged run is no reason to lose the page
         return None
 
@@ -99,7 +99,7 @@ def _row(listed: Listed) -> dict[str, Any]:
         return row | {"state": "damaged"}
 
 
-def trends(sides: list[Side]) -> dict[str, dict[str, list[Point]]]:
+def trends(sides: list[ComparedRun]) -> dict[str, dict[str, list[Point]]]:
     """By the chart's title and the line's name."""
     found: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     bases: dict[str, list[Any]] = defaultdict(list)
@@ -116,7 +116,7 @@ def trends(sides: list[Side]) -> dict[str, dict[str, list[Point]]]:
     return found
 
 
-def _figures(side: Side, question: tuple[int, int]) -> Iterator[tuple[str, str, Any, list[float]]]:
+def _figures(side: ComparedRun, question: tuple[int, int]) -> Iterator[tuple[str, str, Any, list[float]]]:
     if winner := side.winner:
         usd = [winner[f"usd_per_month{end}"] for end in ("", "_low", "_high")]
         yield _COST, "", question, usd

@@ -17,6 +17,7 @@ from evalkit.core.errors import InputError
 from evalkit.core.files import atomic, cache_dir, locked
 from evalkit.models.source import describe
 from evalkit.run import Run
+from evalkit.runtimes.runtime import runtime_of
 from evalkit.study import Study
 from evalkit.study.sets import metric_of
 from evalkit.workflows.as_run import as_run
@@ -112,18 +113,14 @@ def pickled(models: Iterable[str | None]) -> Iterator[str]:
 def named_code(study: Study) -> Iterator[str]:
     """What measuring the study would run, or send away. Models come last, since those have to be looked up."""
     for variant in study.variants:
-        if variant.launch:
-            yield f"a 'launch' command for '{variant.name}'"
-        if variant.endpoint:
-            key = f"your {variant.api_key_env} and " if variant.api_key_env else ""
-            yield f"the server {variant.endpoint}, which would be sent {key}the sets"
+        yield from runtime_of(variant).named_code(variant)
     for spec in study.sets:
         yield from (f"the module {name}" for name in study.metrics_of(spec) if metric_of(name).outside)
     if study.trust_remote_code:
         yield "a model's own code (trust_remote_code)"
     if study.llama_cpp_source:
         yield f"the converter in {study.llama_cpp_source}"
-    yield from pickled([study.model, *(variant.model for variant in study.variants if not variant.endpoint)])
+    yield from pickled([study.model, *(variant.model for variant in study.variants if variant.takes_model)])
 
 
 def refuse_code(run: Run, found: Iterable[str]) -> None:

@@ -8,13 +8,13 @@ import pytest
 
 from evalkit.core.errors import InputError, StageError
 from evalkit.run import Run
-from evalkit.stages.prepare.lineup import resolve
+from evalkit.stages.prepare.defaults import resolve
 from evalkit.study import build_study
 from evalkit.workflows.check import validate
 from evalkit.workflows.cluster import check_address
 from evalkit.workflows.cluster import pool as pools
 from evalkit.workflows.cluster.agent import Agent, Unfit
-from evalkit.workflows.cluster.kinds import Kind, kind_studies, survey
+from evalkit.workflows.cluster.kinds import KindOfNode, kind_studies, survey
 from evalkit.workflows.cluster.pool import Lost, NodeJob, Pool
 from evalkit.workflows.cluster.transfers import pack, unpacked
 from evalkit.workflows.run_setup import amend, check_folder, settle
@@ -50,7 +50,7 @@ def study_of(**keys):
 
 @pytest.fixture
 def kind(tmp_path):
-    return Kind(study_of(machine={"name": "cpu"}), Run(tmp_path), "small")
+    return KindOfNode(study_of(machine={"name": "cpu"}), Run(tmp_path), "small")
 
 
 def test_quality_goes_to_nodes_of_the_same_build_and_timing_to_those_of_the_kind(kind):
@@ -120,10 +120,10 @@ def test_a_job_moves_on_from_a_lost_or_unfit_node_until_none_is_left(monkeypatch
 def test_a_node_gets_files_in_pieces_and_reads_only_its_own_copies(tiny_model, tmp_path, monkeypatch):
     text = tmp_path / "novel.txt"
     text.write_text("It was a dark night.")
-    lineup = resolve(
+    resolved = resolve(
         build_study({"model": str(tiny_model), "variants": [{"precision": "q4_0", "calibration": str(text)}]})
     )
-    parcels = pack(lineup)
+    uploads = pack(resolved)
     monkeypatch.setenv("EVALKIT_CACHE", str(tmp_path / "node"))
     monkeypatch.setenv("EVALKIT_PROGRESS_FILE", "")  # the agent sets it
     monkeypatch.setattr(pools, "_PIECE_BYTES", 50_000)
@@ -131,14 +131,14 @@ def test_a_node_gets_files_in_pieces_and_reads_only_its_own_copies(tiny_model, t
     node._supplied = False
     node.call = lambda method, *given: None if method == "begin" else getattr(agent, method)(*given)
 
-    list(node.work("nothing", parcels))
+    list(node.work("nothing", uploads))
 
-    there = unpacked(lineup.study, parcels)
+    there = unpacked(resolved.study, uploads)
     assert str(tiny_model) not in str(there.dump()) and str(text) not in str(there.dump())
-    assert resolve(there).sources["q4_0"].sha256() == lineup.sources["q4_0"].sha256()
-    assert not any(map(agent.lacks, parcels.values()))
-    parcels[str(text)].place.write_text("damaged")
-    assert agent.lacks(parcels[str(text)]) == ["novel.txt"]
+    assert resolve(there).sources["q4_0"].sha256() == resolved.sources["q4_0"].sha256()
+    assert not any(map(agent.lacks, uploads.values()))
+    uploads[str(text)].place.write_text("damaged")
+    assert agent.lacks(uploads[str(text)]) == ["novel.txt"]
 
 
 def test_a_wrong_address_is_refused_at_once():

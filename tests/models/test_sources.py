@@ -12,7 +12,7 @@ from evalkit.core.errors import InputError, StageError
 from evalkit.models.source import describe
 from evalkit.runtimes import worker
 from evalkit.runtimes.llamacpp import converter
-from evalkit.stages.prepare.lineup import resolve
+from evalkit.stages.prepare.defaults import resolve
 from evalkit.study import build_study
 from evalkit.workflows.check import validate
 from evalkit.workflows.check.plan import describe as plan_of

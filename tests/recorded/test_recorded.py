@@ -61,7 +61,7 @@ def outline(value):
     return yaml.safe_dump(value, sort_keys=False, default_flow_style=None, width=10**6, allow_unicode=True)
 
 
-def session(*words):
+def transcript(*words):
     done = command(*words)
     lines = [
         line for line in done.stderr.splitlines() if not re.match(r"  .*: \d.*(s|left)$", line)
@@ -128,7 +128,7 @@ def study_of(name, **keys):
 
 def test_every_commands_help(same_as):
     names = re.findall(r"^  (\w+) ", command("--help").stdout.partition("Commands:")[2], re.M)
-    same_as("help.txt", [session("--help"), *(session(name, "--help") for name in names)])
+    same_as("help.txt", [transcript("--help"), *(transcript(name, "--help") for name in names)])
 
 
 def test_the_schema(same_as):
@@ -161,15 +161,15 @@ def test_the_summary_of_a_log_and_the_plan_of_a_study(same_as):
     measurements.write_log("day.csv")
     Path("study.yaml").write_text(yaml.safe_dump(study_of("offers-only", workload={"log": "day.csv"})))
     slips = ["offers.box.catalog=aws/g6.xlarg", "offers.other.price=1/hour", "workload.log=absent.csv"]
-    checks = [session("check", "study.yaml", "--set", slip) for slip in slips]
-    same_as("check.txt", [session("traffic", "day.csv"), session("check", "study.yaml"), *checks])
+    checks = [transcript("check", "study.yaml", "--set", slip) for slip in slips]
+    same_as("check.txt", [transcript("traffic", "day.csv"), transcript("check", "study.yaml"), *checks])
 
 
 def test_the_decision_on_the_stored_run(same_as):
     for name in ("run", "old"):
         shutil.copytree(HERE.with_name("stored") / "v1", name)
-    parts = [session("decide", "run", "--strict", "--set", "machine.price=50/month"), *decided("run")]
-    same_as("stored-v1.txt", [*parts, "", session("compare", "old", "run")])
+    parts = [transcript("decide", "run", "--strict", "--set", "machine.price=50/month"), *decided("run")]
+    same_as("stored-v1.txt", [*parts, "", transcript("compare", "old", "run")])
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -180,8 +180,8 @@ def test_the_decision_on_a_made_up_run(same_as, name):
     if beside := case.get("beside"):
         measurements.write(Path("first"), study_of(name))
         measurements.write(Path("second"), study_of(name, machine=beside["machine"]), beside["pace"])
-        said = session("merge", "first", "second", "--out", "run")
+        said = transcript("merge", "first", "second", "--out", "run")
     else:
         measurements.write(Path("run"), study_of(name), **case.get("measured", {}))
-        said = session("decide", "run", "--strict", *(f"--set={each}" for each in case.get("set", ())))
+        said = transcript("decide", "run", "--strict", *(f"--set={each}" for each in case.get("set", ())))
     same_as(f"{name}.txt", [said, *decided("run")])

@@ -114,12 +114,12 @@ def _speed(slower, size_bytes, requests, embeds, sweeps):
     return pd.DataFrame(rows).assign(evidence="measured")
 
 
-def _measure(run, study, lineup, machines, shape, lost):
+def _measure(run, study, measured, machines, shape, lost):
     embeds, tables, entries = shape.task == "embed", {}, {}
     steps, requests = timed((0.97, 1.0, 1.03), not embeds)
     for machine, pace in machines.items():
         for variant in study.variants:
-            slower, size_bytes, loss = lineup[variant.name]
+            slower, size_bytes, loss = measured[variant.name]
             slower *= pace
             status, error = lost.get(variant.name, ("ok", None))
             row = {
@@ -183,14 +183,14 @@ def _measure(run, study, lineup, machines, shape, lost):
     run.write_table("gates", verdicts_of(study, run))
 
 
-def write_run(folder, lineup=USUAL, machines=None, shape=SMALL, lost=None, log=None, **keys):
+def write_run(folder, measured=USUAL, machines=None, shape=SMALL, lost=None, log=None, **keys):
     """A decided run. `machines` gives each one's time as a multiple, and `lost` a variant's status and error."""
     content = {"name": "support bot", "workload": {"rate": "1/s", "peak": "3/s"}}
-    if lineup:
+    if measured:
         content |= {
             "model": "owner/Small-135M",
-            "variants": [{"name": name, "precision": name if name in USUAL else "q8_0"} for name in lineup],
-            "reference": next(iter(lineup)),
+            "variants": [{"name": name, "precision": name if name in USUAL else "q8_0"} for name in measured],
+            "reference": next(iter(measured)),
             "sets": SETS,
             "gates": [{"set": "text", "metric": "perplexity", "within": "2%"}],
             "slo": {"latency_p95": "4s", "ttft_p95": "2s"},
@@ -203,8 +203,8 @@ def write_run(folder, lineup=USUAL, machines=None, shape=SMALL, lost=None, log=N
     run.update_manifest(
         study=study.dump(), request=request, command=command, created="2026-03-04T05:06:07+00:00"
     )
-    if lineup:
-        _measure(run, study, lineup, machines or {study.machine.name: 1}, shape, lost or {})
+    if measured:
+        _measure(run, study, measured, machines or {study.machine.name: 1}, shape, lost or {})
         grouped = Note("triage: Items form 4 groups, by the column 'SECRET-COLUMN'.")
         run.set_notes("quality", [grouped, Note("triage, q8_0: 3 of 40 inputs were truncated.")])
     if log is not None:
@@ -232,11 +232,11 @@ _PAIR = {name: USUAL[name] for name in ("f16", "q8_0")}
 CASES = {
     "usual": {"offers": OFFERS, "workload": {"rate": "2/s", "peak": "3/s"}},
     "offers only": {
-        "lineup": None,
+        "measured": None,
         "offers": [{"name": "box", "price": "0.5/hour", "capacity": "20/s"}, {**OFFERS[1], "assume": []}],
     },
     "endpoints only": {
-        "lineup": {"ours": (1, 0, 0), "theirs": (0.5, 0, 0.007)},
+        "measured": {"ours": (1, 0, 0), "theirs": (0.5, 0, 0.007)},
         "model": None,
         "variants": [{"name": name, "endpoint": "http://127.0.0.1:1/v1"} for name in ("ours", "theirs")],
         "speed": {},
@@ -250,18 +250,18 @@ CASES = {
         "slo": {},
         "speed": {},
     },
-    "log": {"lineup": _PAIR, "log": _day_of_requests(), "workload": {"log": "/logs/day.csv"}},
+    "log": {"measured": _PAIR, "log": _day_of_requests(), "workload": {"log": "/logs/day.csv"}},
     "failures": {
         "lost": {
             "q4_k_m": ("failed", "HTTP 400: SECRET-ECHO is too long."),
             "q4_0": ("skipped", "It needs 9 GB."),
         }
     },
-    "nothing passes": {"lineup": _PAIR, "slo": {"latency_p95": "50ms"}},
+    "nothing passes": {"measured": _PAIR, "slo": {"latency_p95": "50ms"}},
     "only trust passes": {"offers": OFFERS[1:], "slo": {"latency_p95": "50ms"}},
-    "no prices": {"lineup": _PAIR, "machine": {}},
+    "no prices": {"measured": _PAIR, "machine": {}},
     "twelve hostile names": {
-        "lineup": {
+        "measured": {
             name: (2 / (1 + place / 3), 3e8 / (1 + place), place**2 / 600)
             for place, name in enumerate(HOSTILE)
         },
@@ -269,7 +269,7 @@ CASES = {
         "speed": {},
     },
     "two machines": {
-        "lineup": _PAIR,
+        "measured": _PAIR,
         "machines": {"vps": 1, "big": 0.3},
         "offers": [{"name": "big", "price": "45/month"}],
     },

@@ -34,7 +34,7 @@ _EVIDENCE = {
 }
 
 
-def remarks(data: ReportData, stage: str) -> Markup:
+def stage_notes(data: ReportData, stage: str) -> Markup:
     return bullets((note.text for note in data.notes(stage)), quiet=True)
 
 
@@ -207,7 +207,9 @@ def materials(data: ReportData) -> Markup:
         machines[name] = sentences(*(f"{text}." for text in parts if text))
     return NOTHING.join(
         [
-            titled("Variants", _variants(data), remarks(data, "quantize") if len(data.variants) else NOTHING),
+            titled(
+                "Variants", _variants(data), stage_notes(data, "quantize") if len(data.variants) else NOTHING
+            ),
             titled("Models", table(["Model", "Parameters", "Commit", "SHA-256"], models)),
             titled("Data", table(["Set", "Kind", "Source", "SHA-256"], sources, 3)),
             titled("Machines", _terms(machines)),

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from evalkit.core.findings import Finding, as_finding, headed
 from evalkit.run import Note, Run
 from evalkit.run.decision import Decision, stored_decision
+from evalkit.run.findings import StoredFindings
 
 _SUBJECT, _EVERYONE, _OTHERS = range(3)
 
@@ -14,7 +15,7 @@ def ranked_warnings(run: Run) -> list[Finding]:
 
     Where nothing wins, the candidate that came closest stands in for the winner.
     """
-    return rank_warnings(stored_decision(run) or Decision(), run.notes())
+    return rank_warnings(stored_decision(run) or Decision(), StoredFindings(run).notes())
 
 
 def rank_warnings(decision: Decision, notes: Iterable[Note]) -> list[Finding]:

@@ -61,7 +61,7 @@ def _unbuilt(
     study: Study, variant: Variant, shape: Shape | None, size_bytes: int | None, limit: int | None
 ) -> MeasuredBuild:
     """A config that lacks a dimension says nothing of size or speed."""
-    if variant.endpoint or not (shape and shape.parameters > 0 and shape.layers > 0 and shape.context > 0):
+    if variant.remote or not (shape and shape.parameters > 0 and shape.layers > 0 and shape.context > 0):
         shape = None
     uncut = context_of(study, variant, shape)
     context = cut_context(variant, uncut, limit)
@@ -89,7 +89,7 @@ def first_look(
     """
     if demand is None:
         log = read_workload_log(study.workload)
-        generates = all(shape.task == "generate" for shape in shapes.values() if shape)
+        generates = all(shape.kind.decodes for shape in shapes.values() if shape)
         demand = resolve_demand(study, generates=generates, log=log)
     traffic, limit = build_traffic(demand), demand.outlier_limit
     builds = [

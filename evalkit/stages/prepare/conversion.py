@@ -20,7 +20,7 @@ MOST_SCORE_GAP = 0.05  # of the largest class score
 PLAIN = "plain English"
 CHAT = "the chat template"
 TEXTS = {
-    PLAIN: "The parcel arrived two days late, but the driver was kind and nothing inside had broken.",
+    PLAIN: "The upload arrived two days late, but the driver was kind and nothing inside had broken.",
     "runs of spaces": "a  b   c\tindented\n\n\n    code ",
     "a leading space": " hello world",
     "numbers": "Pay 1234567.89 by 2031-04-05, or 3,000 + 7%.",
@@ -30,7 +30,7 @@ TEXTS = {
     "emoji": "ship it 🚀👩‍💻",
     "code": "def f(x):\r\n    return x**2  # <b>&amp;</b>",
 }
-_CONVERSATION = [{"role": "user", "content": "Where is my parcel?"}]
+_CONVERSATION = [{"role": "user", "content": "Where is my upload?"}]
 _SENTENCES = [
     TEXTS[PLAIN],
     "Terrible.",

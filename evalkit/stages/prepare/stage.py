@@ -19,7 +19,7 @@ from evalkit.run.manifest import Manifest, VariantEntry
 from evalkit.runtimes.runtime import Artifact, Build, ConversionCheck, Runtime, room_bytes, runtime_of
 from evalkit.runtimes.targets import twin_of
 from evalkit.stages.prepare.conversion import check_conversion
-from evalkit.stages.prepare.lineup import Lineup, fits, resolve, scoring_bytes
+from evalkit.stages.prepare.defaults import ResolvedStudy, fits, resolve, scoring_bytes
 from evalkit.study import Study, Variant
 
 FAULTS = (StageError, InputError, OSError)  # what costs one variant, and not the run
@@ -30,10 +30,12 @@ Cells = dict[str, Any]  # of variants.csv
 class Preparation:
     """Take the steps in order: `fetch`, `convert`, `build`."""
 
-    def __init__(self, lineup: Lineup, run: Run, token_prices: dict[str, tuple[float, float]]) -> None:
-        self.lineup, self.study, self.run = lineup, lineup.study, run
+    def __init__(
+        self, resolved: ResolvedStudy, run: Run, token_prices: dict[str, tuple[float, float]]
+    ) -> None:
+        self.resolved, self.study, self.run = resolved, resolved.study, run
         self._token_prices = token_prices
-        self._sources = {source.name: source for source in lineup.sources.values()}
+        self._sources = {source.name: source for source in resolved.sources.values()}
         self._hashes: dict[str, str] = {}
         self._checks: dict[Conversion, list[ConversionCheck]] = {}
         self._unfetched: dict[str, str] = {}  # by model: why none of its variants can be built
@@ -57,7 +59,7 @@ class Preparation:
         if not (self._hashes or self._unfetched):
             self.fetch()
         self._unconverted, self._checked_all = {}, True
-        for runtime, variants in self.lineup.by_runtime().items():
+        for runtime, variants in self.resolved.by_runtime().items():
             for name in dict.fromkeys(source.name for _, source in variants):
                 if runtime.converts_to and name not in self._unfetched:
                     self._convert(runtime, name)
@@ -70,7 +72,7 @@ class Preparation:
         rows, entries = [], {}
         for variant in self.study.variants:
             cells, entries[variant.name] = self._outcome(variant)
-            rows.append(variant_row(variant, self.study.machine.name, self.lineup.kind(variant)) | cells)
+            rows.append(variant_row(variant, self.study.machine.name, self.resolved.kind(variant)) | cells)
         for variant in self.study.variants:
             if twin := twin_of(variant, entries):
                 entries[variant.name] = entries[variant.name].model_copy(
@@ -140,7 +142,7 @@ class Preparation:
             # It counts as one of the study's models only if it goes by that model's name.
             model = self._hashes.get(variant.model or "") or variant.model or variant.endpoint
             return {}, VariantEntry(usd_per_mtok=list(self._token_prices.get(variant.name, ())), model=model)
-        source = self.lineup.sources[variant.name]
+        source = self.resolved.sources[variant.name]
         need, room = scoring_bytes(variant, source), room_bytes(variant.device)
         if need > room and not variant.gpu_layers:
             return _lost(f"It needs about {show_bytes(need)}, and {show_bytes(room)} is usable.", "skipped")
@@ -162,7 +164,7 @@ class Preparation:
         }, self._entry(variant, source, artifact)
 
     def _entry(self, variant: Variant, source: Source, artifact: Artifact) -> VariantEntry:
-        runtime, tokenizer = runtime_of(variant), self.lineup.tokenizer(variant)
+        runtime, tokenizer = runtime_of(variant), self.resolved.tokenizer(variant)
         placed: dict[str, Any] = variant.model_dump(include={"device", "gpu_layers", "kv_cache"})
         fingerprint = runtime.fingerprint(str(variant.device), artifact.precision)
         key = digest(artifact.sha256, artifact.precision, source.encoder, placed, fingerprint)
@@ -194,7 +196,7 @@ class Preparation:
             if each.result != "same" and (model, runtime) not in self._unconverted
         ]
         for variant in self.study.variants:
-            name, source = variant.name, self.lineup.sources.get(variant.name)
+            name, source = variant.name, self.resolved.sources.get(variant.name)
             of_file = source.header.precision if source and source.header else None
             precision = variant.precision or of_file
             if of_file not in (None, *UNQUANTIZED, precision):
@@ -233,10 +235,10 @@ def _lost(error: str, status: str = "failed") -> tuple[Cells, VariantEntry]:
 def build_variant(study: Study, name: str) -> tuple[Build, str]:
     """On a machine that did not run the quantize stage. The conversion is not checked again, so compare the
     SHA-256 that comes with the build."""
-    lineup = resolve(study)
-    alone = lineup.study.model_copy(update={"variants": [lineup.study.variant(name)]})
+    resolved = resolve(study)
+    alone = resolved.study.model_copy(update={"variants": [resolved.study.variant(name)]})
     with tempfile.TemporaryDirectory() as folder:
-        preparation = Preparation(replace(lineup, study=alone), Run(folder), {})
+        preparation = Preparation(replace(resolved, study=alone), Run(folder), {})
         preparation.fetch()
         row = preparation.build(check=False).iloc[0]
         entry = preparation.run.info.variants[name]

@@ -10,6 +10,7 @@ import pandas as pd
 from evalkit.core import host
 from evalkit.core.errors import StageError
 from evalkit.core.files import cache_dir
+from evalkit.core.findings import headed
 from evalkit.core.progress import Report, progress
 from evalkit.inputs.sets import ReferenceSet
 from evalkit.run import Note, Run, failures
@@ -61,7 +62,7 @@ class Scoring:
         self._scorer = scorer or Scorer(run)
         self._scored: dict[str, dict[str, Scored]] = {data.spec.name: {} for data in sets}
         self._unavailable: dict[tuple[str, str], str] = {}  # by set and variant
-        self._notes = [Note(f"{data.spec.name}: {note}") for data in sets for note in data.notes]
+        self._notes = [Note(headed(data.spec.name, note)) for data in sets for note in data.notes]
         self._reference: ModelInfo | None = None  # once it has been scored
         self._taken: set[str] = set()  # steps; one that is taken too early takes those before it
 

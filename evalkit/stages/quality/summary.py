@@ -46,7 +46,7 @@ class Assessment(NamedTuple):
     measures: dict[str, Measure]
     columns: Shown
     merit: np.ndarray | None  # for each item, higher being better
-    remarks: list[str]
+    notes: list[str]
 
 
 def summarize(
@@ -81,7 +81,7 @@ def summarize(
         frames.append(_items(variant, own, result, before).assign(group=own.group_names))
         flagged = {text: int(own.items[flag].sum()) for flag, text in _FLAGS.items() if flag in own.items}
         found = [f"{count} of {len(own.items)} {text}." for text, count in flagged.items() if count]
-        notes += [f"{data.spec.name}, {variant}: {note}" for note in (*found, *result.remarks)]
+        notes += [f"{data.spec.name}, {variant}: {note}" for note in (*found, *result.notes)]
     items = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=ITEM_COLUMNS)
     table = pd.DataFrame(rows, columns=COLUMNS).astype({"flaw": object})
     if base:
@@ -98,7 +98,7 @@ def _assess(data: ReferenceSet, asked: list[str], own: Scored, reference: Scored
         # The same metric for every variant: the first that could score single items.
         first = next((metric for metric in taken if metric.name in measures and not metric.outside), None)
         merit = first.sign * scores[first.name] if first and first.name in scores else None
-    return Assessment(measures, own.shown(reference) | scores, merit, own.remarks(reference))
+    return Assessment(measures, own.shown(reference) | scores, merit, own.result_notes(reference))
 
 
 def _row(metric: str, count: int, own: Assessment, reference: Assessment | None) -> dict[str, Any]:

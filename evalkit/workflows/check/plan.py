@@ -14,7 +14,7 @@ from evalkit.models.source import Source
 from evalkit.runtimes.runtime import room_bytes, runtime_of
 from evalkit.stages.cost import first_look, priced_traffic
 from evalkit.stages.cost.capacity.traffic import build_traffic
-from evalkit.stages.prepare.lineup import scoring_bytes
+from evalkit.stages.prepare.defaults import scoring_bytes
 from evalkit.stages.speed import own_prompts
 from evalkit.study import Variant
 from evalkit.tasks.text import CHARACTERS_PER_TOKEN
@@ -22,7 +22,7 @@ from evalkit.workflows.check.validation import Checked, token_prices
 
 
 def describe(checked: Checked) -> dict[str, Any]:
-    study, sources, log = checked.study, checked.lineup.sources, checked.log
+    study, sources, log = checked.study, checked.resolved.sources, checked.log
     shapes = {name: _served_shape(source) for name, source in sources.items()}
     sizes = {
         each.name: runtime_of(each).size_bytes(each, sources[each.name])
@@ -36,8 +36,8 @@ def describe(checked: Checked) -> dict[str, Any]:
         _variant(each, checked, served.get(f"{each.name}@{study.machine.name}", {}))
         for each in study.variants
     ]
-    downloads = {what: size for what, size in checked.lineup.downloads().items() if size != 0}
-    disk_bytes = sum(filter(None, downloads.values())) + checked.lineup.built_bytes()
+    downloads = {what: size for what, size in checked.resolved.downloads().items() if size != 0}
+    disk_bytes = sum(filter(None, downloads.values())) + checked.resolved.built_bytes()
     warnings = [*checked.warnings, *checked.demand.warnings]
     warnings += [
         f"{entry['name']} needs about {show_bytes(entry['memory_bytes'])} of memory, and will be skipped here."
@@ -82,7 +82,7 @@ def _variant(variant: Variant, checked: Checked, served: dict[str, Any]) -> dict
     entry = {key: getattr(variant, key) for key in ("name", "model", "runtime", "precision", "device")}
     if variant.remote:
         return entry | {"endpoint": variant.endpoint, "sent": _sent(variant, checked)}
-    source = checked.lineup.sources[variant.name]
+    source = checked.resolved.sources[variant.name]
     memory_bytes = round(max(scoring_bytes(variant, source), served.get("memory_bytes") or 0))
     return entry | {
         "size_bytes": runtime_of(variant).size_bytes(variant, source),
@@ -97,7 +97,7 @@ def _sent(variant: Variant, checked: Checked) -> dict[str, Any]:
     """Token counts are by length, since the server's tokenizer is not at hand."""
     study, requests, characters, answer_tokens = checked.study, 0, 0, 0
     for data in checked.sets:
-        texts = data.spec.task.sent(data, checked.lineup.kind(variant))
+        texts = data.spec.task.sent(data, checked.resolved.kind(variant))
         requests, characters = requests + len(texts), characters + sum(map(len, texts))
         answer_tokens += len(texts) * (data.spec.max_tokens if data.spec.task.writes else 0)
     input_tokens, prices = characters // CHARACTERS_PER_TOKEN, token_prices(study).get(variant.name)

@@ -14,7 +14,7 @@ from evalkit.inputs.sets import ReferenceSet, load_set, read_corpus, shared_pass
 from evalkit.runtimes.runtime import runtime_of
 from evalkit.stages.cost.pricing import pricing_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
-from evalkit.stages.prepare.lineup import Lineup, resolve
+from evalkit.stages.prepare.defaults import ResolvedStudy, resolve
 from evalkit.stages.quality.sample_size import size_warning
 from evalkit.stages.speed import own_prompts
 from evalkit.study import Gate, Study, Variant, build_study
@@ -26,7 +26,7 @@ from evalkit.tasks.task import ModelInfo, SetPreview
 @dataclass(frozen=True)
 class Checked:
     study: Study  # with every default filled in
-    lineup: Lineup
+    resolved: ResolvedStudy
     defaults: list[str]
     sets: list[ReferenceSet]
     previews: dict[str, SetPreview]  # by set
@@ -45,33 +45,33 @@ def validate(given: Study, measuring: bool = True) -> Checked:
     # The user's own files first, since they need no network.
     own_sets = [load_set(spec, given.seed) for spec in given.sets]
     log = read_workload_log(given.workload)
-    lineup = resolve(given)
-    study = lineup.study
+    resolved = resolve(given)
+    study = resolved.study
     sets = own_sets or [load_set(spec, study.seed) for spec in study.sets]
     price_notes = resolve_offers(study).notes
     token_prices(study)
-    models = {variant.name: _model_info(variant, lineup) for variant in study.variants}
+    models = {variant.name: _model_info(variant, resolved) for variant in study.variants}
     for variant in study.variants:
         for data in sets:
             _check_set(data, variant.name, models[variant.name])
         if measuring:
-            runtime_of(variant).check(variant, lineup.sources.get(variant.name), study)
+            runtime_of(variant).check(variant, resolved.sources.get(variant.name), study)
     for spec in study.sets if measuring else ():
         spec.task.check_metrics(study.metrics_of(spec), study.trust_remote_code)
     previews = {data.spec.name: data.spec.task.preview(data, list(models.values())) for data in sets}
-    defaults = list(lineup.defaults)
+    defaults = list(resolved.defaults)
     if sets and not study.gates:
         gates = [_default_gate(name, preview.metric) for name, preview in previews.items()]
         study = build_study({**study.dump(), "gates": [gate.dump() for gate in gates]})
         defaults.append("gates: " + "; ".join(f"{gate.metric} on {gate.set} {gate.rule}" for gate in gates))
-    demand = _demand(study, lineup, sets, log)
+    demand = _demand(study, resolved, sets, log)
     advice = [
         *_small_sets(study, previews),
-        *_long_requests(lineup, demand),
+        *_long_requests(resolved, demand),
         *_wide_margins(study),
         *price_notes,
     ]
-    return Checked(study, lineup, defaults, sets, previews, log, demand, advice, [*_overlaps(study, sets)])
+    return Checked(study, resolved, defaults, sets, previews, log, demand, advice, [*_overlaps(study, sets)])
 
 
 def token_prices(study: Study) -> dict[str, tuple[float, float]]:
@@ -91,8 +91,8 @@ def token_prices(study: Study) -> dict[str, tuple[float, float]]:
     return prices
 
 
-def _model_info(variant: Variant, lineup: Lineup) -> ModelInfo:
-    kind, source = lineup.kind(variant), lineup.sources.get(variant.name)
+def _model_info(variant: Variant, resolved: ResolvedStudy) -> ModelInfo:
+    kind, source = resolved.kind(variant), resolved.sources.get(variant.name)
     if source is None:
         return ModelInfo(kind, in_process=False)
     return ModelInfo(
@@ -101,7 +101,7 @@ def _model_info(variant: Variant, lineup: Lineup) -> ModelInfo:
         classes=source.encoder.labels if source.encoder and kind.classifies else None,
         context=source.shape.context,
         vocabulary=source.shape.vocabulary,
-        tokenizer=partial(lineup.tokenizer, variant) if source.at_hand else None,
+        tokenizer=partial(resolved.tokenizer, variant) if source.at_hand else None,
     )
 
 
@@ -146,9 +146,9 @@ def _overlaps(study: Study, sets: list[ReferenceSet]) -> Iterator[str]:
                 )
 
 
-def _long_requests(lineup: Lineup, demand: Demand) -> Iterator[str]:
-    study, tokens = lineup.study, demand.sizes.sum(axis=1)
-    for source in {source.name: source for source in lineup.sources.values()}.values():
+def _long_requests(resolved: ResolvedStudy, demand: Demand) -> Iterator[str]:
+    study, tokens = resolved.study, demand.sizes.sum(axis=1)
+    for source in {source.name: source for source in resolved.sources.values()}.values():
         context = min(source.shape.context, study.speed.context or source.shape.context)
         if not source.encoder and (share := float((tokens > context).mean())) > study.slo.error_rate:
             many = "Every request exceeds" if share == 1 else f"{show_share(share)} of requests exceed"
@@ -158,17 +158,19 @@ def _long_requests(lineup: Lineup, demand: Demand) -> Iterator[str]:
             )
 
 
-def _demand(study: Study, lineup: Lineup, sets: list[ReferenceSet], log: RequestLog | None) -> Demand:
-    generates, counted = all(lineup.kind(variant).decodes for variant in study.variants), None
+def _demand(
+    study: Study, resolved: ResolvedStudy, sets: list[ReferenceSet], log: RequestLog | None
+) -> Demand:
+    generates, counted = all(resolved.kind(variant).decodes for variant in study.variants), None
     if data := next((data for data in sets if data.spec.name == study.workload.prompts), None):
         texts, source = (
-            own_prompts.texts_of(data, study, lineup.kind(study.variants[0])),
-            next(iter(lineup.sources.values()), None),
+            own_prompts.texts_of(data, study, resolved.kind(study.variants[0])),
+            next(iter(resolved.sources.values()), None),
         )
         counted = own_prompts.count(texts, None)
         if source and source.at_hand:
             with contextlib.suppress(StageError):  # the stages report it, for that variant alone
                 counted = own_prompts.count(
-                    texts, lineup.tokenizer(study.variant(next(iter(lineup.sources))))
+                    texts, resolved.tokenizer(study.variant(next(iter(resolved.sources))))
                 )
     return resolve_demand(study, generates=generates, log=log, counted=counted)

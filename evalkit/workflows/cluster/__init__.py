@@ -29,7 +29,7 @@ def measure(
     run.update_manifest(cluster=address, afterwards=[])
     if _STEPS.keys() & set(wanted):
         with _progress_on(display), connected(address, display) as pool:
-            pool.parcels = pack(checked.lineup)
+            pool.uploads = pack(checked.resolved)
             survey(pool, kinds)
             unbuilt = [kind for kind in kinds if kind.run.table("variants").empty]
             for stage, step in _STEPS.items():

@@ -16,14 +16,15 @@ from evalkit.core.files import file_sha256
 from evalkit.core.progress import FILE_VARIABLE
 from evalkit.inputs.sets import ReferenceSet
 from evalkit.run import Note, Run
+from evalkit.run.findings import StoredFindings
 from evalkit.runtimes import worker
 from evalkit.runtimes.runtime import Build, runtime_named, versions
-from evalkit.stages.prepare.lineup import resolve
+from evalkit.stages.prepare.defaults import resolve
 from evalkit.stages.prepare.stage import Preparation, build_variant
 from evalkit.stages.speed.stage import Benchmark
 from evalkit.study import Study
 from evalkit.tasks.methods import SCORE, Batch, Computed
-from evalkit.workflows.cluster.transfers import Parcel, Parcels, as_on_driver, unpacked
+from evalkit.workflows.cluster.transfers import Upload, Uploads, as_on_driver, unpacked
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -49,7 +50,7 @@ def run_benchmark(study: Study, run: Run, prompts: ReferenceSet | None) -> Timed
         step()
     written = set(run.path.glob("records/*.parquet")) - before
     records = {file.stem: run.records(file.stem) for file in written}
-    return Timed(run.table("variants"), run.table("speed"), records, run.notes("speed"))
+    return Timed(run.table("variants"), run.table("speed"), records, StoredFindings(run).notes("speed"))
 
 
 class Agent:
@@ -67,25 +68,25 @@ class Agent:
     def runtime_keys(self, builds: Sequence[tuple[str, str, str]]) -> list[str]:
         return [runtime_named(name).fingerprint(*placed) for name, *placed in builds]
 
-    def lacks(self, parcel: Parcel) -> list[str]:
-        files = {name: parcel.depot / name for name in parcel.hashes}
+    def lacks(self, upload: Upload) -> list[str]:
+        files = {name: upload.depot / name for name in upload.hashes}
         return [
             name
             for name, file in files.items()
-            if not file.is_file() or file_sha256(file) != parcel.hashes[name]
+            if not file.is_file() or file_sha256(file) != upload.hashes[name]
         ]
 
-    def receive(self, parcel: Parcel, name: str, offset: int, content: bytes) -> None:
+    def receive(self, upload: Upload, name: str, offset: int, content: bytes) -> None:
         """A piece of a file. An empty one ends it."""
-        target = parcel.depot / name
+        target = upload.depot / name
         partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
         target.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("ab" if offset else "wb") as file:
             file.write(content)
         if not content:
             partial.replace(target)
-            if file_sha256(target) != parcel.hashes[name]:
-                raise InputError(f"{parcel.origin.parent / name} changed during the run. Run it again.")
+            if file_sha256(target) != upload.hashes[name]:
+                raise InputError(f"{upload.origin.parent / name} changed during the run. Run it again.")
 
     def begin(self, work: str, arguments: dict[str, Any]) -> None:
         if isinstance(self._work, Generator):
@@ -101,23 +102,23 @@ class Agent:
         """The work's next result; None at its end."""
         return next(self._work, None)
 
-    def _quantize(self, study: Study, parcels: Parcels, prices: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def _quantize(self, study: Study, uploads: Uploads, prices: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with tempfile.TemporaryDirectory() as folder:
             run = Run(folder)
-            preparation = Preparation(resolve(unpacked(study, parcels)), run, prices)
+            preparation = Preparation(resolve(unpacked(study, uploads)), run, prices)
             for step in (preparation.fetch, preparation.convert, preparation.build):
                 step()
             tables = {"variants": run.table("variants"), "conversion": run.records("conversion")}
             yield {
-                "manifest": as_on_driver(run.info.dump(), parcels),
-                **{name: rows.map(as_on_driver, parcels=parcels) for name, rows in tables.items()},
+                "manifest": as_on_driver(run.info.dump(), uploads),
+                **{name: rows.map(as_on_driver, uploads=uploads) for name, rows in tables.items()},
             }
 
-    def _build(self, study: Study, parcels: Parcels, name: str, key: str) -> Build:
+    def _build(self, study: Study, uploads: Uploads, name: str, key: str) -> Build:
         """The key covers the weights, the runtime's build and the device."""
         if key not in self._builds:
             try:
-                build = build_variant(unpacked(study, parcels), name)[0]
+                build = build_variant(unpacked(study, uploads), name)[0]
             except (StageError, InputError, OSError) as error:
                 raise Unfit(f"A node could not build {name}: {error}") from None
             if build.key != key:
@@ -126,21 +127,21 @@ class Agent:
         return self._builds[key]
 
     def _score(
-        self, study: Study, parcels: Parcels, variant: str, keys: dict[str, str], batches: list[Batch]
+        self, study: Study, uploads: Uploads, variant: str, keys: dict[str, str], batches: list[Batch]
     ) -> Iterator[Computed]:
         """The batches are of one method."""
-        build, reference = self._build(study, parcels, variant, keys[variant]), str(study.reference)
+        build, reference = self._build(study, uploads, variant, keys[variant]), str(study.reference)
         with host.cpu_turn(alone=False):
             # The reference's files stay on the node that made them, so another makes them anew.
             if first := batches[0].method.reads_files_of:
                 lacking = [Batch(first, batch.inputs) for batch in batches if first.lacks(batch.inputs)]
                 if lacking:
-                    theirs = self._build(study, parcels, reference, keys[reference])
+                    theirs = self._build(study, uploads, reference, keys[reference])
                     list(worker.stream(SCORE, target=theirs, batches=lacking))
             yield from worker.stream(SCORE, target=build, batches=batches)
 
     def _time(
-        self, study: Study, parcels: Parcels, files: dict[str, bytes], prompts: ReferenceSet | None
+        self, study: Study, uploads: Uploads, files: dict[str, bytes], prompts: ReferenceSet | None
     ) -> Iterator[dict[str, bytes] | Timed]:
         """`files` are of the driver's run folder. Yields those that each finished round changes, then Timed."""
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
@@ -150,7 +151,7 @@ class Agent:
                 (run.path / name).write_bytes(content)
             entries = {name: entry.dump() for name, entry in run.info.variants.items()}
             for name, key in run.info.build_keys.items():
-                entries[name]["build"] = self._build(study, parcels, name, key).dump()
+                entries[name]["build"] = self._build(study, uploads, name, key).dump()
             run.update_manifest(variants=entries)
             local = study.model_copy(update={"variants": [v for v in study.variants if not v.remote]})
             sent = {file: file.stat().st_mtime_ns for file in run.work.glob("speed/*.json")}

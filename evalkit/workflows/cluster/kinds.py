@@ -29,7 +29,7 @@ def _hardware(node: RayNode) -> str:
 
 
 @dataclass(eq=False)
-class Kind:
+class KindOfNode:
     study: Study  # with this kind as its machine
     run: Run
     resource: str | None  # None: any node
@@ -90,9 +90,9 @@ def kind_studies(study: Study) -> list[tuple[Study, str | None]]:
     return studies or [(study, None)]
 
 
-def open_kinds(run: Run, request: StudyRequest, checked: Checked) -> list[Kind]:
+def open_kinds(run: Run, request: StudyRequest, checked: Checked) -> list[KindOfNode]:
     kinds = [
-        Kind(study, Run(run.work / "nodes" / digest(study.machine.name, length=12)), resource)
+        KindOfNode(study, Run(run.work / "nodes" / digest(study.machine.name, length=12)), resource)
         for study, resource in kind_studies(checked.study)
     ]
     for kind in kinds:
@@ -100,7 +100,7 @@ def open_kinds(run: Run, request: StudyRequest, checked: Checked) -> list[Kind]:
     return kinds
 
 
-def survey(pool: Pool, kinds: list[Kind]) -> None:
+def survey(pool: Pool, kinds: list[KindOfNode]) -> None:
     """Settle each kind's hardware and builds from its nodes."""
     for kind in kinds:
         local = (variant for variant in kind.study.variants if not variant.remote)
@@ -119,7 +119,7 @@ def survey(pool: Pool, kinds: list[Kind]) -> None:
         _identify(kind, pool)
 
 
-def _await_greetings(pool: Pool, kinds: list[Kind]) -> None:
+def _await_greetings(pool: Pool, kinds: list[KindOfNode]) -> None:
     started = time.monotonic()
     while True:
         waited_s, answered = time.monotonic() - started, len(pool.ready) == len(pool.nodes)
@@ -135,7 +135,7 @@ def _await_greetings(pool: Pool, kinds: list[Kind]) -> None:
         pool.refresh()
 
 
-def _identify(kind: Kind, pool: Pool) -> None:
+def _identify(kind: KindOfNode, pool: Pool) -> None:
     nodes, run = list(filter(kind.claims, pool.ready)), kind.run
     if len(found := sorted(set(map(_hardware, nodes)))) > 1:
         raise InputError(

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from evalkit.core.errors import InputError, StageError
 from evalkit.runtimes.runtime import versions
 from evalkit.workflows.cluster.agent import Agent, Unfit
-from evalkit.workflows.cluster.transfers import Parcels
+from evalkit.workflows.cluster.transfers import Uploads
 from evalkit.workflows.console import Display
 
 PATIENCE_S = 120.0  # for a node to come back, or to be freed by other work
@@ -70,16 +70,16 @@ class RayNode:
     def call(self, method: str, *arguments: Any) -> Any:
         return self.result(self.ask(method, *arguments))
 
-    def work(self, name: str, parcels: Parcels, **arguments: Any) -> Iterator[Any]:
+    def work(self, name: str, uploads: Uploads, **arguments: Any) -> Iterator[Any]:
         """What the agent's generator of that name yields. The node first gets the files that it lacks."""
-        for parcel in () if self._supplied else parcels.values():
-            for file in self.call("lacks", parcel):
-                with (parcel.origin.parent / file).open("rb") as source:
+        for upload in () if self._supplied else uploads.values():
+            for file in self.call("lacks", upload):
+                with (upload.origin.parent / file).open("rb") as source:
                     while piece := source.read(_PIECE_BYTES):
-                        self.call("receive", parcel, file, source.tell() - len(piece), piece)
-                    self.call("receive", parcel, file, source.tell(), b"")
+                        self.call("receive", upload, file, source.tell() - len(piece), piece)
+                    self.call("receive", upload, file, source.tell(), b"")
         self._supplied = True
-        self.call("begin", name, arguments | {"parcels": parcels})
+        self.call("begin", name, arguments | {"uploads": uploads})
         while (result := self.call("draw")) is not None:
             yield result
 
@@ -100,7 +100,7 @@ class NodeJob:
 
 class Pool:
     def __init__(self, display: Display) -> None:
-        self.display, self.parcels = display, Parcels()
+        self.display, self.uploads = display, Uploads()
         self.nodes: dict[str, RayNode] = {}
         self.builds: dict[str, list[tuple[str, str, str]]] = {}  # by kind: runtime, device and precision
         self._starts = Counter[str]()

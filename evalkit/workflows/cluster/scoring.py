@@ -21,7 +21,7 @@ from evalkit.stages.quality.stage import Scorer, Scoring
 from evalkit.study import Variant
 from evalkit.tasks.methods import Batch, Computed
 from evalkit.workflows.check import Checked
-from evalkit.workflows.cluster.kinds import Kind
+from evalkit.workflows.cluster.kinds import KindOfNode
 from evalkit.workflows.cluster.pool import NodeJob, Pool, RayNode
 
 
@@ -35,7 +35,7 @@ class _Ledger:
     homes: dict[str, str] = field(default_factory=dict)  # by input: the node where the reference scored it
 
 
-def score(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
+def score(pool: Pool, kinds: list[KindOfNode], checked: Checked) -> None:
     ledger = _Ledger()
     scorers = [ClusterScorer(pool, kind, checked, ledger) for kind in kinds]
     scorings = {
@@ -59,10 +59,10 @@ class ClusterScorer(Scorer):
 
     here = False
 
-    def __init__(self, pool: Pool, kind: Kind, checked: Checked, ledger: _Ledger) -> None:
+    def __init__(self, pool: Pool, kind: KindOfNode, checked: Checked, ledger: _Ledger) -> None:
         super().__init__(kind.run)
         self._pool, self._kind, self._ledger = pool, kind, ledger
-        self._lineup, self._keys = checked.lineup, kind.run.info.build_keys
+        self._resolved, self._keys = checked.resolved, kind.run.info.build_keys
 
     def shards(self, scoring: Scoring, of_reference: bool) -> Iterator[NodeJob]:
         nodes = max(sum(map(self._kind.scores_on, self._pool.ready)), 1)
@@ -104,7 +104,7 @@ class ClusterScorer(Scorer):
             "batches": [each.batch for each in shard],
         }
         try:
-            for computed in node.work("score", self._pool.parcels, **task):
+            for computed in node.work("score", self._pool.uploads, **task):
                 shard[0].store.add(shard[0].keys, computed.rows)
                 done = shard.pop(0)
                 ledger.done += 1
@@ -119,7 +119,7 @@ class ClusterScorer(Scorer):
         return Build.restore(build) if build else super().target(variant)
 
     def tokenizer(self, variant: Variant) -> TokenizerFile:
-        return self._lineup.tokenizer(variant)
+        return self._resolved.tokenizer(variant)
 
     def compute(self, target: Target, batches: list[Batch]) -> Generator[Computed, None, None]:
         if not target.runtime.remote:  # never here: the driver's build and device are not the kind's

@@ -13,7 +13,7 @@ from evalkit.run import Note, Run, failures
 from evalkit.stages.speed import own_prompts
 from evalkit.workflows.check import Checked, token_prices
 from evalkit.workflows.cluster.agent import Timed, run_benchmark
-from evalkit.workflows.cluster.kinds import Kind
+from evalkit.workflows.cluster.kinds import KindOfNode
 from evalkit.workflows.cluster.pool import NodeJob, Pool, RayNode
 from evalkit.workflows.merge import stacked
 
@@ -25,13 +25,13 @@ _FOR_TIMING = (
 )
 
 
-def quantize(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
+def quantize(pool: Pool, kinds: list[KindOfNode], checked: Checked) -> None:
     """One node of each kind builds every variant and checks it. Others build what they come to need."""
     prices = token_prices(checked.study)
 
-    def build(kind: Kind, node: RayNode) -> None:
+    def build(kind: KindOfNode, node: RayNode) -> None:
         with progress(f"Building on {kind.name}"):
-            (built,) = node.work("quantize", pool.parcels, study=kind.study, prices=prices)
+            (built,) = node.work("quantize", pool.uploads, study=kind.study, prices=prices)
         run, manifest, before = kind.run, built["manifest"], kind.run.info.build_keys
         failures.remember(run)
         run.discard("quantize")  # the table comes last, so that a break leaves the stage to be done
@@ -48,19 +48,19 @@ def quantize(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
     )
 
 
-def time(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
+def time(pool: Pool, kinds: list[KindOfNode], checked: Checked) -> None:
     prompts = next(
         (data for data in checked.sets if data.spec.name == own_prompts.set_for(checked.study)), None
     )
     boxes = defaultdict[str, threading.Lock](threading.Lock)  # Ray nodes on one machine take turns
-    results: dict[Kind, Timed] = {}
+    results: dict[KindOfNode, Timed] = {}
 
-    def measure(kind: Kind, node: RayNode) -> None:
+    def measure(kind: KindOfNode, node: RayNode) -> None:
         folder = kind.run.path
         found = (file for pattern in _FOR_TIMING for file in folder.glob(pattern))
         files = {str(file.relative_to(folder)): file.read_bytes() for file in found}
         with boxes[node.facts["box"]], progress(f"Timing on {kind.name}"):
-            for result in node.work("time", pool.parcels, study=kind.study, files=files, prompts=prompts):
+            for result in node.work("time", pool.uploads, study=kind.study, files=files, prompts=prompts):
                 if isinstance(result, Timed):
                     results[kind] = result
                     _store(kind.run, result)
@@ -76,7 +76,7 @@ def time(pool: Pool, kinds: list[Kind], checked: Checked) -> None:
         _time_endpoints(kind, results[kind], prompts)
 
 
-def _time_endpoints(kind: Kind, local: Timed, prompts: ReferenceSet | None) -> None:
+def _time_endpoints(kind: KindOfNode, local: Timed, prompts: ReferenceSet | None) -> None:
     """From the driver, so that API keys and launched servers stay where the user put them."""
     if not (endpoints := [variant for variant in kind.study.variants if variant.remote]):
         return

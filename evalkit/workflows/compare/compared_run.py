@@ -20,7 +20,7 @@ class Place(NamedTuple):
     machine: str
 
 
-class Side:
+class ComparedRun:
     def __init__(self, run: Run, *, as_run: bool = False) -> None:
         """With `as_run`, what a later `decide` changed is left aside."""
         decided = own_result(run) if as_run else run
@@ -110,7 +110,7 @@ class Pair(NamedTuple):
     label: str
 
 
-def pair_up(old: Side, new: Side, same_question: bool) -> list[Pair]:
+def pair_up(old: ComparedRun, new: ComparedRun, same_question: bool) -> list[Pair]:
     """By name; then a variant that is gone against what took its place, in the list and as the answer."""
     several = max(len(old.machines), len(new.machines)) > 1
     machines = (
@@ -131,12 +131,14 @@ def pair_up(old: Side, new: Side, same_question: bool) -> list[Pair]:
     return pairs
 
 
-def is_same_variant(old: Side, new: Side, before: str, after: str) -> bool:
+def is_same_variant(old: ComparedRun, new: ComparedRun, before: str, after: str) -> bool:
     renamed = bool(old.entry(before).dump()) and old.content(before) == new.content(after)
     return before == after or renamed
 
 
-def _on_one_machine(old: Side, new: Side, before: str, after: str) -> Iterator[tuple[Place, Place]]:
+def _on_one_machine(
+    old: ComparedRun, new: ComparedRun, before: str, after: str
+) -> Iterator[tuple[Place, Place]]:
     gone = [place.variant for place in old.variants if place.machine == before]
     added = [place.variant for place in new.variants if place.machine == after]
     matches = [(name, name) for name in gone] + [

@@ -12,7 +12,7 @@ import pandas as pd
 
 from evalkit.core.units import show_usd
 from evalkit.workflows.compare.changes import RunChange
-from evalkit.workflows.compare.compared_run import Side, is_same_variant
+from evalkit.workflows.compare.compared_run import ComparedRun, is_same_variant
 
 LEAST_RISE = 0.25
 _QUESTION = ("slo", "gates", "availability", "max_utilization", "routing", "self_hosted_only")
@@ -20,7 +20,7 @@ _UNTIMED_GATES = ("quality", "memory", "self_hosted_only")
 Row = dict[str, Any]
 
 
-def question_differences(old: Side, new: Side) -> list[str]:
+def question_differences(old: ComparedRun, new: ComparedRun) -> list[str]:
     """Where the runs were asked different things, neither answer is worse than the other."""
     keys = [key for key in _QUESTION if getattr(old.study, key) != getattr(new.study, key)]
     traffic = [side.study.workload.model_dump(exclude={"log"}) for side in (old, new)]
@@ -34,7 +34,7 @@ def question_differences(old: Side, new: Side) -> list[str]:
     return keys
 
 
-def compare_cost(old: Side, new: Side, measured: list[RunChange]) -> list[RunChange]:
+def compare_cost(old: ComparedRun, new: ComparedRun, measured: list[RunChange]) -> list[RunChange]:
     """`measured` is what was found in quality and speed."""
     if not (old.decision and new.decision):
         return [
@@ -67,7 +67,7 @@ def _answer(winner: Row) -> str:
     return winner["candidate"] + (f" at {show_usd(usd)} a month" if isfinite(usd) else "")
 
 
-def _worse(change: RunChange, old: Side, new: Side, measured: list[RunChange]) -> RunChange:
+def _worse(change: RunChange, old: ComparedRun, new: ComparedRun, measured: list[RunChange]) -> RunChange:
     before, now = old.winner, _same_candidate(old, new)
     name, noise_from = before["candidate"], ""
     if not now:
@@ -93,7 +93,7 @@ def _worse(change: RunChange, old: Side, new: Side, measured: list[RunChange]) -
     return replace(change, verdict="regression", text=f"{change.text} {cause}", noise_from=noise_from)
 
 
-def _same_candidate(old: Side, new: Side) -> Row:
+def _same_candidate(old: ComparedRun, new: ComparedRun) -> Row:
     """The old winner's row in the new run, also where its variant or the machine was only renamed."""
     before = old.winner
     if (found := new.candidate(before["candidate"])) or pd.isna(before["variant"]):
@@ -110,7 +110,7 @@ def _unit_price(row: Row) -> float:
     return float(row["usd_per_month"] / hours if hours > 0 else row["usd_per_month"])
 
 
-def _other_candidates(old: Side, new: Side) -> list[RunChange]:
+def _other_candidates(old: ComparedRun, new: ComparedRun) -> list[RunChange]:
     changes = []
     for after in new.tables["cost"].to_dict("records"):
         name = after["candidate"]

@@ -5,17 +5,17 @@ from typing import Any
 
 from evalkit.core.units import show_bytes
 from evalkit.workflows.compare.changes import RunChange
-from evalkit.workflows.compare.compared_run import Side
+from evalkit.workflows.compare.compared_run import ComparedRun
 
 _SETTINGS = ("speed", "machine", "workload", "slo", "availability")
 _PLAIN_SETTINGS = ("reference", "seed", "max_utilization", "routing", "self_hosted_only")
 
 
-def compare_materials(old: Side, new: Side) -> list[RunChange]:
+def compare_materials(old: ComparedRun, new: ComparedRun) -> list[RunChange]:
     return [RunChange("materials", "changed", text) for text in _differences(_bill(old), _bill(new), ())]
 
 
-def _bill(side: Side) -> dict[str, Any]:
+def _bill(side: ComparedRun) -> dict[str, Any]:
     info, study = side.info, side.study.dump()
     bill = {f"variant {variant.name}": _variant(side, variant.name) for variant in side.study.variants}
     for name, model in info.models.items():
@@ -35,7 +35,7 @@ def _bill(side: Side) -> dict[str, Any]:
     return bill | settings
 
 
-def _variant(side: Side, name: str) -> dict[str, Any]:
+def _variant(side: ComparedRun, name: str) -> dict[str, Any]:
     entry, variant = side.entry(name), side.study.variant(name)
     keys = {
         "precision",

@@ -15,7 +15,7 @@ from evalkit.stages.quality import gates as gating
 from evalkit.study.sets import Gate, metric_of, task_of
 from evalkit.tasks.metric import NOT_FINITE, Metric, SharedItems, Shift
 from evalkit.workflows.compare.changes import Difference, RunChange, judge
-from evalkit.workflows.compare.compared_run import Pair, Side
+from evalkit.workflows.compare.compared_run import ComparedRun, Pair
 
 Row = dict[str, Any]
 
@@ -31,7 +31,7 @@ class SetPair(NamedTuple):
         return "content" not in self.differences
 
 
-def pair_sets(old: Side, new: Side) -> Iterator[SetPair]:
+def pair_sets(old: ComparedRun, new: ComparedRun) -> Iterator[SetPair]:
     """By name, and by content if renamed."""
     olds, news = ([spec.name for spec in side.study.sets] for side in (old, new))
     gone = [name for name in olds if name not in news]
@@ -43,7 +43,7 @@ def pair_sets(old: Side, new: Side) -> Iterator[SetPair]:
     yield from (_paired(old, new, name, name) for name in gone)
 
 
-def _paired(old: Side, new: Side, first: str, second: str) -> SetPair:
+def _paired(old: ComparedRun, new: ComparedRun, first: str, second: str) -> SetPair:
     before, after = old.data(first), new.data(second)
     if not (before and after):
         return SetPair(first, second, [], f"it was not scored in the {'new' if before else 'old'} run.")
@@ -58,7 +58,7 @@ def _paired(old: Side, new: Side, first: str, second: str) -> SetPair:
 class Scores:
     """One pair of variants on one pair of sets."""
 
-    def __init__(self, old: Side, new: Side, pair: Pair, sets: SetPair) -> None:
+    def __init__(self, old: ComparedRun, new: ComparedRun, pair: Pair, sets: SetPair) -> None:
         self.old, self.new, self.pair, self.sets = old, new, pair, sets
         sides = ((old, pair.old, sets.old), (new, pair.new, sets.new))
         self.before, self.after = (
@@ -139,7 +139,7 @@ def _is_grouped(row: Row) -> bool:
     return bool(row.get("unseen", 0) > 1.001 * metric.swing * unseen_share(np.arange(int(row["n"]))))
 
 
-def compare_quality(old: Side, new: Side, pairs: list[Pair]) -> list[RunChange]:
+def compare_quality(old: ComparedRun, new: ComparedRun, pairs: list[Pair]) -> list[RunChange]:
     found = [each for sets in pair_sets(old, new) for each in _on_set(old, new, pairs, sets)]
     changes = (each for each in found if isinstance(each, RunChange))
     return [*judge([each for each in found if isinstance(each, Difference)]), *dict.fromkeys(changes)]
@@ -149,7 +149,9 @@ def _gap(subject: str, why: str) -> RunChange:
     return RunChange("quality", "not compared", f"{subject}: {why}")
 
 
-def _on_set(old: Side, new: Side, pairs: list[Pair], sets: SetPair) -> Iterator[Difference | RunChange]:
+def _on_set(
+    old: ComparedRun, new: ComparedRun, pairs: list[Pair], sets: SetPair
+) -> Iterator[Difference | RunChange]:
     if sets.obstacle:
         yield _gap(sets.new, sets.obstacle)
         return
@@ -167,7 +169,7 @@ def _on_set(old: Side, new: Side, pairs: list[Pair], sets: SetPair) -> Iterator[
             yield _gap(sets.new, "the runs differ in its content, and share no item.")
 
 
-def _noise_from(new: Side, pair: Pair, of_the_reference: bool) -> str:
+def _noise_from(new: ComparedRun, pair: Pair, of_the_reference: bool) -> str:
     """A model that is run here gives the same results again, and a server may not."""
     involved = (pair.new.variant, new.study.reference if of_the_reference else None)
     return "quality" if any(each.remote and each.name in involved for each in new.study.variants) else ""
@@ -242,22 +244,22 @@ def _lost(pair: Pair, name: str, row: dict[str, Any]) -> RunChange:
     )
 
 
-def _gates_on(side: Side, name: str, metric: str) -> list[Gate]:
+def _gates_on(side: ComparedRun, name: str, metric: str) -> list[Gate]:
     return [gate for gate in side.study.gates if (gate.set, gate.metric) == (name, metric)]
 
 
-def _is_watched(new: Side, name: str, metric: Metric) -> bool:
+def _is_watched(new: ComparedRun, name: str, metric: Metric) -> bool:
     """Of an outside module, only a gate says which way is better."""
     return bool(_gates_on(new, name, metric.name)) if metric.outside else metric.watched
 
 
-def _less_is_better(new: Side, name: str, metric: Metric) -> bool:
+def _less_is_better(new: ComparedRun, name: str, metric: Metric) -> bool:
     if metric.outside:
         return any(gate.at_most is not None for gate in _gates_on(new, name, metric.name))
     return metric.lower_is_better
 
 
-def _is_of_the_reference(new: Side, name: str, metric: Metric) -> bool:
+def _is_of_the_reference(new: ComparedRun, name: str, metric: Metric) -> bool:
     data = new.info.data[name]
     unlabelled_answers = task_of(data.kind).writes and not data.labelled and not metric.form_only
     return metric.is_likeness or metric.uses_reference or unlabelled_answers
@@ -272,7 +274,7 @@ def _unpaired(old: dict[str, Any], new: dict[str, Any], same_items: bool) -> Shi
     return Shift(old["value"], new["value"], hypot(*errors), inf)
 
 
-def _least(new: Side, name: str, metric: Metric, level: float) -> float:
+def _least(new: ComparedRun, name: str, metric: Metric, level: float) -> float:
     """A gate with a narrower margin says that less matters."""
     gates = _gates_on(new, name, metric.name)
     margins = [gate.margin * (abs(level) if gate.relative else 1) for gate in gates if gate.margin]

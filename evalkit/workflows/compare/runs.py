@@ -10,7 +10,7 @@ from evalkit.run import Note, Run
 from evalkit.study import stored_study
 from evalkit.workflows.as_run import changed_since
 from evalkit.workflows.compare.changes import Area, Comparison, RunChange, confirmed
-from evalkit.workflows.compare.compared_run import Pair, Side, pair_up
+from evalkit.workflows.compare.compared_run import ComparedRun, Pair, pair_up
 from evalkit.workflows.compare.cost import compare_cost, question_differences
 from evalkit.workflows.compare.materials import compare_materials
 from evalkit.workflows.compare.quality import compare_quality
@@ -38,7 +38,7 @@ def compare_runs(old: Run, new: Run, first: Comparison | None = None, *, as_run:
     """
     for run in (old, new):
         require_results(run)
-    before, after = Side(old, as_run=as_run), Side(new)
+    before, after = ComparedRun(old, as_run=as_run), ComparedRun(new)
     pairs = pair_up(before, after, same_question=not question_differences(before, after))
     measured = [
         *_losses(before, after, pairs),
@@ -62,7 +62,7 @@ def _what_if(which: str, run: Run, as_run: bool) -> list[str]:
     return [f"The {which} run was decided again, with a change to {', '.join(keys)}. {used}"]
 
 
-def _losses(old: Side, new: Side, pairs: list[Pair]) -> list[RunChange]:
+def _losses(old: ComparedRun, new: ComparedRun, pairs: list[Pair]) -> list[RunChange]:
     changes = []
     for pair in pairs:
         before, after = old.variants[pair.old], new.variants[pair.new]

@@ -13,7 +13,7 @@ import numpy as np
 from evalkit.core.stats.interval import student_t
 from evalkit.core.units import show_bytes, show_number
 from evalkit.workflows.compare.changes import Difference, RunChange, judge
-from evalkit.workflows.compare.compared_run import Pair, Place, Side
+from evalkit.workflows.compare.compared_run import ComparedRun, Pair, Place
 
 LEAST_SLOWDOWN = 0.25
 GROSS_SLOWDOWN = 0.40
@@ -34,7 +34,7 @@ _MEMORIES = {"peak_memory_bytes": "peak memory", "peak_gpu_memory_bytes": "peak 
 Row = dict[str, Any]
 
 
-def compare_speed(old: Side, new: Side, pairs: list[Pair]) -> list[RunChange]:
+def compare_speed(old: ComparedRun, new: ComparedRun, pairs: list[Pair]) -> list[RunChange]:
     if not (old.variants or new.variants):
         return []
     if old.tables["speed"].empty or new.tables["speed"].empty:
@@ -50,7 +50,7 @@ def compare_speed(old: Side, new: Side, pairs: list[Pair]) -> list[RunChange]:
     ]
 
 
-def _unless_disturbed(change: RunChange, old: Side, new: Side, pair: Pair) -> RunChange:
+def _unless_disturbed(change: RunChange, old: ComparedRun, new: ComparedRun, pair: Pair) -> RunChange:
     """A slowdown says nothing where other programs took the cores. With other threads or cores, the wait is ours."""
     if change.verdict != "regression" or not change.metric.endswith("_per_s"):
         return change
@@ -66,13 +66,13 @@ def _unless_disturbed(change: RunChange, old: Side, new: Side, pair: Pair) -> Ru
     return replace(change, verdict="not compared", text=f"{change.text} {why}")
 
 
-def _lost_cpu(side: Side, place: Place) -> float:
+def _lost_cpu(side: ComparedRun, place: Place) -> float:
     """The share of its time that a variant waited for a core, or that the host took. No record is no excuse."""
     own = side.rows(side.run.records("engines"), place)
     return float(own.reindex(columns=["crowding", "steal"]).astype(float).sum().sum())
 
 
-def _figures(side: Side, place: Place) -> dict[tuple[str, str], Row]:
+def _figures(side: ComparedRun, place: Place) -> dict[tuple[str, str], Row]:
     """With `repeats`, the count behind each interval, and `best`, a rate as in the fastest round."""
     timed, paces = side.rows(side.requests, place), {}
     if len(timed):
@@ -87,7 +87,7 @@ def _figures(side: Side, place: Place) -> dict[tuple[str, str], Row]:
     return found
 
 
-def _differences(old: Side, new: Side, pair: Pair) -> Iterator[Difference]:
+def _differences(old: ComparedRun, new: ComparedRun, pair: Pair) -> Iterator[Difference]:
     olds, news = _figures(old, pair.old), _figures(new, pair.new)
     for key in [key for key in olds if key in news]:
         (scenario, metric), before, after = key, olds[key], news[key]

@@ -10,6 +10,7 @@ import pandas as pd
 from evalkit.core.findings import Finding
 from evalkit.core.stats import UNKNOWN, Interval
 from evalkit.inputs.demand import Answers, Demand, stored_demand
+from evalkit.models.kinds import model_kind
 from evalkit.models.shape import Shape
 from evalkit.run import TABLES, Run
 from evalkit.run.findings import StoredFindings
@@ -52,7 +53,7 @@ class MeasuredBuild:
     @cached_property
     def tests(self) -> dict[str, LoadTestResult]:
         """By scenario."""
-        return load_tests(self.requests, self.context, bool(self.variant.endpoint))
+        return load_tests(self.requests, self.context, self.variant.remote)
 
     @property
     def natural_answers(self) -> Answers | None:
@@ -112,22 +113,22 @@ class MeasuredBuild:
 
 def context_of(study: Study, variant: Variant, shape: Shape | None) -> ContextLimit:
     limits = [study.speed.context, shape.context if shape else None, ContextLimit().tokens]
-    task = shape.task if shape else variant.task or "generate"
-    return ContextLimit(min(filter(None, limits)), task == "generate")
+    kind = shape.kind if shape else model_kind(variant.task)
+    return ContextLimit(min(filter(None, limits)), kind.decodes)
 
 
 def cut_context(
     variant: Variant, context: ContextLimit, limit: int | None, timed_tokens: int = 0
 ) -> ContextLimit:
     """Only a generator that evalkit serves has slots to size, and they may have been timed with more room."""
-    if limit is None or variant.endpoint or not context.generates:
+    if limit is None or variant.remote or not context.generates:
         return context
     return context._replace(tokens=min(context.tokens, max(limit, timed_tokens)))
 
 
 def generates(builds: list[MeasuredBuild]) -> bool:
     """Whether requests have answers. A variant whose model could not be read has no say."""
-    known = [build for build in builds if build.shape or build.settings.task or build.variant.endpoint]
+    known = [build for build in builds if build.shape or build.settings.task or build.variant.remote]
     return not known or any(build.context.generates for build in known)
 
 
@@ -151,14 +152,16 @@ def read_builds(study: Study, run: Run) -> list[MeasuredBuild]:
         for row in _cells(variants[variants["variant"] == variant.name]) or [{"machine": study.machine.name}]:
             key, status = (variant.name, row["machine"]), row.get("status", "ok")
             model = info.models.get(row.get("model", ""))
-            shape = Shape(**model.shape) if model and model.shape and not variant.endpoint else None
+            shape = Shape(**model.shape) if model and model.shape and not variant.remote else None
             context, service = context_of(study, variant, shape), None
             timed, figures = _rows(requests, *key), _rows(speed, *key)
             settings = TimedSettings(**next(iter(_cells(_rows(engines, *key))), {}))
             if settings.task:  # in a merged run, the study's `speed.context` is only the first machine's
-                context = ContextLimit(settings.max_context or context.tokens, settings.task == "generate")
+                context = ContextLimit(
+                    settings.max_context or context.tokens, model_kind(settings.task).decodes
+                )
             uncut, context = context, cut_context(variant, context, limit, settings.context)
-            if variant.endpoint and status == "ok":
+            if variant.remote and status == "ok":
                 uncut = context = context._replace(tokens=min(context.tokens, refused_from(timed) - 1))
                 service = fit_server(figures, timed, context)
             elif settings.task and status == "ok":

@@ -77,7 +77,7 @@ def _same_gpu(listed: str, measured: str) -> bool:
 def mismatch(build: MeasuredBuild, offer: Offer) -> Mismatch | None:
     """None for a server that runs somewhere else, and for an offer that does not describe its hardware."""
     real = build.hardware
-    if not real or (build.variant.endpoint and not build.variant.launch):
+    if not real or (build.variant.remote and not build.variant.launch):
         return None
     cores = ram_bytes = gpu = None
     cure = NOTHING
@@ -85,7 +85,7 @@ def mismatch(build: MeasuredBuild, offer: Offer) -> Mismatch | None:
         cores = real.cores, offer.vcpus
         if not build.on_gpu and (max(build.threads) or real.cores) > max(offer.vcpus, 1):
             cure = say.run_on_the_offer(
-                offer.name, None if build.variant.endpoint else max(int(offer.vcpus), 1)
+                offer.name, None if build.variant.remote else max(int(offer.vcpus), 1)
             )
     if (
         offer.ram_bytes

@@ -14,6 +14,7 @@ from evalkit.core.stats import UNKNOWN, Interval
 from evalkit.inputs.demand import Demand
 from evalkit.inputs.llama_bench import LlamaBench
 from evalkit.run import Manifest
+from evalkit.runtimes.runtime import runtime_of
 from evalkit.stages.cost.capacity.builds import MeasuredBuild
 from evalkit.stages.cost.capacity.engines import MEASURES, PERCENTILES, ContextLimit, Service, StepEngine
 from evalkit.stages.cost.capacity.fitting import fit_llama_bench
@@ -91,7 +92,7 @@ def _projected(build: MeasuredBuild, offer: Offer, memory: MemoryFit | None) -> 
     if offer.has_gpu:
         if not (gpu := gpu_of(offer)):
             return say.gpu_unknown(offer.gpu)
-        if build.variant.runtime != "llama.cpp":
+        if not runtime_of(build.variant).projects_to_gpus:
             return say.NOT_PROJECTED
         return project_gpu(gpu, build.shape, build.weights_bytes, build.context, int(memory.most_slots))
     if build.service and isinstance(engine := build.service.likely, StepEngine) and not build.on_gpu:
@@ -132,7 +133,7 @@ def _candidate(
 ) -> Candidate:
     """`here` says that the build was measured on this very offer."""
     notes = list(filter(None, [price_note(offer)]))
-    ran = bool(build and here and not build.variant.endpoint)
+    ran = bool(build and here and not build.variant.remote)
     if build and ran and build.service and (offer.capacity_rps or offer.llama_bench):
         offer = offer.model_copy(update={"capacity_rps": None, "llama_bench": None})
         notes.append(declared_speed_unused(offer.name))
@@ -168,7 +169,7 @@ def _candidate(
     if build and here and build.drilled:  # also if it did not recover: no cold start makes up for that
         recovery = build.figure("failover", "recovery_s")
     candidate = replace(candidate, cold_start_s=cold_start, recovery_s=recovery)
-    if build and build.variant.endpoint and hosted:
+    if build and build.variant.remote and hosted:
         return _hosted(candidate, build, traffic.demand)
     return candidate
 
@@ -188,7 +189,7 @@ def pair_up(study: Study, offers: Offers, builds: list[MeasuredBuild], traffic: 
     pairs: list[tuple[Offer, MeasuredBuild | None, bool]] = []
     for build in builds:
         offer = machines[build.machine]
-        if offer.variant == build.variant.name or not (offer.variant or build.variant.endpoint):
+        if offer.variant == build.variant.name or not (offer.variant or build.variant.remote):
             pairs.append((offer, build, True))
 
     # Of a variant's builds, the one that stands for it elsewhere: timed if any was, and on a CPU if any was.
@@ -203,11 +204,11 @@ def pair_up(study: Study, offers: Offers, builds: list[MeasuredBuild], traffic: 
         )
         for variant in study.variants
     }
-    local = [build for build in sources.values() if not build.variant.endpoint]
+    local = [build for build in sources.values() if not build.variant.remote]
     for offer in (offer for offer in offers.others if offer.name not in machines):
         if offer.variant in sources:
             source = sources[offer.variant]
-            pairs.append((offer, source, bool(source.variant.endpoint)))
+            pairs.append((offer, source, source.variant.remote))
         elif local and _is_hardware(offer):
             pairs += [(offer, build, False) for build in local]
         else:
@@ -216,7 +217,7 @@ def pair_up(study: Study, offers: Offers, builds: list[MeasuredBuild], traffic: 
     candidates = [_candidate(*pair, offers, traffic) for pair in pairs]
     priced = {build for _, build, _ in pairs}
     for build in builds:
-        if build.variant.endpoint and build not in priced:
+        if build.variant.remote and build not in priced:
             unpriced = _candidate(Offer(name=build.machine), build, True, offers, traffic)
             if machines[build.machine] is offers.machine:
                 unpriced = replace(unpriced, name=build.variant.name, offer=Offer(name=build.variant.name))
@@ -236,7 +237,7 @@ def measuring_command(study: Study, offer: Offer, manifest: Manifest) -> str:
     Offers that name an endpoint stay, since their token prices are what caps its spending.
     """
     given = next(entry for entry in study.offers if entry.name == offer.name).dump()
-    endpoints = {variant.name for variant in study.variants if variant.endpoint}
+    endpoints = {variant.name for variant in study.variants if variant.remote}
     device = "cuda" if offer.has_gpu else "cpu"
     there = {
         "machine": json.dumps({key: value for key, value in given.items() if key != "variant"}),
@@ -248,7 +249,7 @@ def measuring_command(study: Study, offer: Offer, manifest: Manifest) -> str:
     earlier = [setting for setting in given_before if re.split("[.=]", setting)[0] not in there]
     if file not in ("STUDY", manifest.request and manifest.request.study_file):
         # The run's own copy of the study, in which every variant has its device.
-        local = (place for place, variant in enumerate(study.variants) if not variant.endpoint)
+        local = (place for place, variant in enumerate(study.variants) if not variant.remote)
         there |= {f"variants.{place}.device": device for place in local}
     settings = [*earlier, *(f"{key}={value}" for key, value in there.items())]
     return shlex.join(["evalkit", "run", file, *(word for each in settings for word in ("--set", each))])

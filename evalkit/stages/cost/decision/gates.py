@@ -230,7 +230,7 @@ def _missed(miss: Miss, targets: Percentiles, unforeseen: bool) -> Finding:
 def _retime(candidate: Candidate) -> Finding:
     if candidate.offer.llama_bench:
         return say.BENCH_AGAIN
-    return say.time_at_these_lengths(bool(candidate.build and candidate.build.variant.endpoint))
+    return say.time_at_these_lengths(bool(candidate.build and candidate.build.variant.remote))
 
 
 def _timed_latency(candidate: Candidate, targets: Percentiles, tests: list[LoadTestResult]) -> Check:

@@ -19,7 +19,7 @@ REFERENCES = ("fp32", "f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m")  # most precise
 
 
 @dataclass(frozen=True)
-class Lineup:
+class ResolvedStudy:
     study: Study  # with reference, variants, sets, gates and workload all given
     sources: dict[str, Source]  # by variant; endpoints have none
     defaults: list[str]  # in words, for the report
@@ -170,7 +170,7 @@ class _Resolver:
         return [reference, *(variant for variant in variants if variant is not reference)], reference.name
 
 
-def resolve(study: Study) -> Lineup:
+def resolve(study: Study) -> ResolvedStudy:
     """Everything but the default gates, which depend on what the sets hold."""
     resolver, content = _Resolver(study), study.dump()
     defaults, sources = resolver.defaults, {}
@@ -198,7 +198,7 @@ def resolve(study: Study) -> Lineup:
         content["workload"] = {**content.get("workload", {}), "rate": DEFAULT_RATE}
         defaults.append(f"workload.rate: {DEFAULT_RATE}")
     defaults += _plain_defaults(study, content)
-    return Lineup(build_study(content), sources, defaults)
+    return ResolvedStudy(build_study(content), sources, defaults)
 
 
 def _default_set(kind: ModelKind, context: int) -> dict[str, Any]:
