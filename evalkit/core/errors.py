@@ -1,19 +1,28 @@
-"""The two ways in which evalkit fails on purpose. Anything else is a bug and keeps its traceback."""
+"""The ways in which evalkit stops on purpose. Anything else is a bug and keeps its traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
-class InputError(Exception):
-    """A study or data file cannot be used as it is. The message names the place and the cure."""
-
+class _Explained(Exception):
     def _render_traceback_(self) -> list[str]:
         """In a notebook, the message alone."""
-        return [f"InputError: {self}"]
+        return [f"{type(self).__name__}: {self}"]
 
 
-class StageError(Exception):
+class InputError(_Explained):
+    """A study or data file cannot be used as it is. The message names the place and the cure."""
+
+
+class StageError(_Explained):
     """The input was sound, but the work on a variant or a stage could not be done."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """The message says what was kept."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -126,10 +126,11 @@ def differences(then: dict[str, Any]) -> list[str]:
 @contextlib.contextmanager
 def cpu_turn(*, alone: bool) -> Iterator[None]:
     """Runs on one machine may compute side by side, but one that is timing has the machine to itself."""
+    with ExitStack() as waiting:
 
-    def say_so() -> None:
-        with progress("Waiting for another evalkit run on this machine"):
-            pass
+        def say_so() -> None:
+            waiting.enter_context(progress("Waiting for another evalkit run on this machine"))
 
-    with locked(cache_dir("locks") / "machine", shared=not alone, on_wait=say_so):
-        yield
+        with locked(cache_dir("locks") / "machine", shared=not alone, on_wait=say_so):
+            waiting.close()
+            yield

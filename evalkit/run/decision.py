@@ -260,8 +260,11 @@ def _findings(value: object) -> Iterator[Finding]:
 
 def store_decision(run: Run, decision: Decision) -> None:
     store_findings(run, "decision", _findings(decision))
+    before = run.contents("cost.csv", "decision.json")
     run.write_table("cost", decision.table)
     run.write_decision(decision.summary)
+    if run.contents("cost.csv", "decision.json") != before:
+        run.withdraw_report()
 
 
 def _row(cells: dict[str, Any]) -> CostRow:

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ _MEASURED = {  # by stage: its tables, and its records
     "quality": ("quality gates", "items"),
     "speed": ("speed", "requests steps engines lengths"),
 }
+_MAIN_TABLES = {stage: tables.split()[0] for stage, (tables, _) in _MEASURED.items()}
 _NAMES = ("variant", "machine", "model", "set", "candidate", "offer")  # text even where they look like 007
 _COUNTS = ("size_bytes", "n", "items_needed", "threads", "concurrency", "batch_size", "replicas")
 _FORMULA = r"^('*[=+\-@\t\r])"  # what a spreadsheet would run
@@ -43,6 +45,17 @@ _FORMULA = r"^('*[=+\-@\t\r])"  # what a spreadsheet would run
 class Note(NamedTuple):
     text: str
     warning: bool = False  # it could change the answer
+
+
+class Notes(list[Note]):
+    def _repr_html_(self) -> str:
+        lines = (f"<li>{'<b>Warning.</b> ' * note.warning}{escape(note.text)}</li>" for note in self)
+        return (
+            f'<ul class="mathjax_ignore tex2jax_ignore">{"".join(lines)}</ul>' if self else "<p>No notes.</p>"
+        )
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{'Warning. ' * note.warning}{note.text}" for note in self) or "No notes."
 
 
 class Run:
@@ -57,6 +70,10 @@ class Run:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def previous_report(self) -> Path:
+        return self.path / "report.previous.html"
 
     @property
     def changed_answers(self) -> Path:
@@ -107,9 +124,9 @@ class Run:
 
     def notes(self, stage: str | None = None) -> list[Note]:
         stored = self.info.notes
-        return [
+        return Notes(
             Note(each.text, each.warning) for name in stored if stage in (None, name) for each in stored[name]
-        ]
+        )
 
     @property
     def decision(self) -> dict[str, Any]:
@@ -135,8 +152,28 @@ class Run:
         table = table.reindex(columns=fixed + [column for column in table if column not in fixed])
         for column in table.columns.intersection(_COUNTS):
             table[column] = pd.to_numeric(table[column]).round().astype("Int64")
+        content = table.replace(_FORMULA, r"'\1", regex=True).to_csv(index=False).encode()
+        if name in _MAIN_TABLES.values() and [content] != self.contents(f"{name}.csv"):
+            self.withdraw_answer()
         with atomic(self.path / f"{name}.csv") as partial:
-            table.replace(_FORMULA, r"'\1", regex=True).to_csv(partial, index=False)
+            partial.write_bytes(content)
+
+    def contents(self, *names: str) -> list[bytes | None]:
+        """Of these files, by which to tell whether they change."""
+        return [file.read_bytes() if file.is_file() else None for file in map(self.path.joinpath, names)]
+
+    def has_measured(self, stage: str) -> bool:
+        return not self.table(_MAIN_TABLES[stage]).empty
+
+    def withdraw_report(self) -> None:
+        if self.report.exists():
+            self.report.replace(self.previous_report)
+
+    def withdraw_answer(self) -> None:
+        """Before what it rests on changes, so that an old answer cannot pass for the new one."""
+        self.withdraw_report()
+        for name in ("decision.json", "cost.csv"):
+            (self.path / name).unlink(missing_ok=True)
 
     def records(self, name: str) -> pd.DataFrame:
         """`records/<name>.parquet`, or an empty frame without columns if there is none."""
@@ -151,6 +188,8 @@ class Run:
     def discard(self, stage: str) -> None:
         """Remove a measuring stage's results. The work behind them stays, to be found by its content."""
         tables, records = map(str.split, _MEASURED[stage])
+        if (self.path / f"{_MAIN_TABLES[stage]}.csv").exists():
+            self.withdraw_answer()
         for file in [f"{name}.csv" for name in tables] + [f"records/{name}.parquet" for name in records]:
             (self.path / file).unlink(missing_ok=True)
         self.set_notes(stage, [])

@@ -128,6 +128,10 @@ class Manifest(Entry):
     defaults: list[str] = Field(default_factory=list)
     command: str | None = None  # repeats the run
     afterwards: list[str] = Field(default_factory=list)  # commands that follow it, in a merged run
+    given_by: dict[str, list[str]] = Field(
+        default_factory=dict
+    )  # by stage: the overrides that its notebook gave
+    report_notebook: str | None = None  # the user's own, which last saved the report from JupyterLab
     created: str | None = None
     dated: str | None = None  # the folder's name, if evalkit chose it
     seal: str | None = None

@@ -8,6 +8,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
+from evalkit.core.progress import time_left
 from evalkit.core.units import show_duration
 
 _LOG_EVERY_S = 30.0
@@ -65,7 +66,7 @@ class Display:
             if spent_s >= 1 or fraction < 1:
                 self.say(f"  {label}: {show_duration(spent_s) if fraction == 1 else 'failed'}")
         elif fraction > 0:
-            left = f"{fraction:.0%}, about {show_duration(max(spent_s * (1 - fraction) / fraction, 1))} left"
+            left = time_left(fraction, spent_s)
             self._bars.update(bar, total=1, completed=fraction, left=left)
             if not self._console.is_terminal and time.time() - self._logged_at > max(
                 _LOG_EVERY_S, spent_s / 4

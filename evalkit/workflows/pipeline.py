@@ -13,14 +13,20 @@ from evalkit.workflows import cache, cluster, history, kernel
 from evalkit.workflows.check import validate
 from evalkit.workflows.compare import check_against, forget_comparison
 from evalkit.workflows.console import Display
-from evalkit.workflows.run_setup import STAGES, amend, check_folder, settle, take_over
+from evalkit.workflows.run_setup import (
+    DECIDING,
+    STAGES,
+    amend,
+    check_folder,
+    settle,
+    take_over,
+    withdraw_answer,
+)
 from evalkit.workflows.study_request import StudyLike, make_request, own_notebooks
 from evalkit.workflows.trust import CURE, is_own, refuse_links, seal
 
 if TYPE_CHECKING:
     from evalkit.report import Results
-
-DECIDING = ("cost", "report")
 
 
 def run_study(
@@ -63,6 +69,7 @@ def run_study(
             if not is_own(each):
                 take_over(each)
         settle(run, request, checked, measuring=measuring)
+        withdraw_answer(run, checked.study)
         forget_comparison(run)
         notebooks = own_notebooks(request.folder)
         parameters = {"study": request.study_file or "", "overrides": request.overrides}
@@ -105,6 +112,7 @@ def decide(run_dir: Folder, overrides: Overrides = None, *, trust: bool = False)
         if trust:
             seal(run)
         amend(run, overrides)
+        withdraw_answer(run, stored_study(run))
         forget_comparison(run)
         with Display(run.work / "progress.jsonl") as display:
             notebooks = own_notebooks(run.info.request.folder)

@@ -25,6 +25,7 @@ from evalkit.workflows.study_request import StudyRequest, as_flags
 from evalkit.workflows.trust import is_own, seal
 
 STAGES = ("quantize", "quality", "speed", "cost", "report")
+DECIDING = ("cost", "report")
 _OWN_NAMES = ("*.csv", "manifest.json", "decision.json", "report.html", "records", "notebooks")
 # What the measurements were made under, so that `decide` cannot change it.
 _MEASURED_KEYS = ("model", "variants", "reference", "device", "sets", "seed", "speed", "nodes")
@@ -69,7 +70,10 @@ def settle(run: Run, request: StudyRequest, checked: Checked, *, measuring: bool
     if checked.study.workload.prompts:
         run.write_records("prompts", checked.demand.counted)
     run.set_notes("check", (Note(text, warning=True) for text in checked.caveats))
-    _discard_stale(run, checked.study, [data.sha256 for data in checked.sets])
+    failures.remember(run)
+    for stage in stale_stages(run, checked):
+        run.discard(stage)
+    run.update_manifest(stages=_fingerprints(checked))
 
 
 def take_over(run: Run) -> None:
@@ -132,7 +136,8 @@ def amend(run: Run, overrides: Overrides) -> None:
 
 
 def _store(run: Run, request: StudyRequest, study: Study, log: RequestLog | None, **entries: Any) -> None:
-    withdraw_answer(run, study)
+    if study.dump() != run.info.study or (log and log.sha256 != run.info.traffic.sha256):
+        withdraw_answer(run, study)
     run.update_manifest(
         request=request.dump(), study=study.dump(), **{"command": request.command(run)} | entries
     )
@@ -157,18 +162,14 @@ def is_current(run: Run, request: StudyRequest) -> bool:
     return not (log and Path(log).is_file()) or file_sha256(Path(log)) == info.traffic.sha256
 
 
-def withdraw_answer(run: Run, study: Study, *, keep_decision: bool = False) -> None:
+def withdraw_answer(run: Run, study: Study) -> None:
     """So that an old answer cannot pass for the new one, should the run break off."""
-    previous, notebook = run.path / "report.previous.html", run.path / "notebooks" / "05_report.ipynb"
-    if run.report.exists():
-        run.report.replace(previous)
+    run.withdraw_answer()
     if not study.report.texts:  # an earlier report may hold them, and so may the notebook that made it
-        for file in (previous, run.changed_answers):
+        for file in (run.previous_report, run.changed_answers):
             file.unlink(missing_ok=True)
-        if _is_output(notebook):
+        if _is_output(notebook := run.path / "notebooks" / "05_report.ipynb"):
             notebook.unlink()
-    for name in () if keep_decision else ("decision.json", "cost.csv"):
-        (run.path / name).unlink(missing_ok=True)
 
 
 def _is_output(notebook: Path) -> bool:
@@ -179,18 +180,20 @@ def _is_output(notebook: Path) -> bool:
         return False
 
 
-def _discard_stale(run: Run, study: Study, data_hashes: list[str]) -> None:
-    """Remove tables that were measured under other settings, or on other data."""
-    dumped = study.dump()
+def _fingerprints(checked: Checked) -> dict[str, str]:
+    study, dumped = checked.study, checked.study.dump()
     variants = [dumped.get("variants"), study.reference, study.machine.name, study.allow_conversion_faults]
     prompts = [spec.dump() for spec in study.sets if spec.name == study.workload.prompts]
-    current = {
+    return {
         "quantize": digest(variants),
-        "quality": digest(variants, dumped.get("sets"), data_hashes, study.seed),
+        "quality": digest(variants, dumped.get("sets"), [data.sha256 for data in checked.sets], study.seed),
         "speed": digest(variants, study.speed.dump(), *prompts),
     }
-    failures.remember(run)
-    for stage, fingerprint in current.items():
-        if run.info.stages.get(stage) != fingerprint:
-            run.discard(stage)
-    run.update_manifest(stages=current)
+
+
+def stale_stages(run: Run, checked: Checked) -> list[str]:
+    """Those that the folder measured under other settings or on other data, if it has measured them."""
+    stored = run.info.stages
+    return [
+        stage for stage, fingerprint in _fingerprints(checked).items() if stored.get(stage) != fingerprint
+    ]

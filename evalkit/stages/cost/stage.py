@@ -19,6 +19,7 @@ from evalkit.stages.cost.decision.outcomes import Outcome
 from evalkit.stages.cost.decision.recommendation import decide
 from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.stages.cost.wording.caveats import simulation_too_quick
+from evalkit.stages.steps import DecidingStage, step
 from evalkit.study import Study
 
 _DOUBTFUL_ERROR = 0.25  # a simulation this much faster than a real run is worth a warning
@@ -58,7 +59,15 @@ def _assess(study: Study, run: Run, builds: list[MeasuredBuild], verdicts: pd.Da
 def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Decision:
     """The decision for a changed study, in memory. `verdicts` replaces gates.csv, for changed margins."""
     verdicts = run.table("gates") if verdicts is None else verdicts
-    return decide(_assess(study, run, read_builds(study, run), verdicts), run.table("quality"))
+    builds = read_builds(study, run)
+    return _decided(
+        _assess(study, run, builds, verdicts), run, diagnostics.predicted_against_measured(builds)
+    )
+
+
+def _decided(outcomes: list[Outcome], run: Run, compared: pd.DataFrame) -> Decision:
+    decision = decide(outcomes, run.table("quality"))
+    return decision.model_copy(update={"warnings": [*_doubts(compared, decision.winner), *decision.warnings]})
 
 
 def _doubts(compared: pd.DataFrame, winner: CostRow | None) -> list[Finding]:
@@ -80,38 +89,45 @@ def _with_five_years(rows: list[CostRow], spending: pd.DataFrame) -> list[CostRo
     ]
 
 
-class Costing:
+class Costing(DecidingStage):
     """The stage, as steps that a notebook takes. Only `decide` writes; the others show what it rests on."""
 
     def __init__(self, study: Study, run: Run) -> None:
-        self.study, self.run = study, run
+        super().__init__(study, run)
         self._builds = read_builds(study, run)
         self._outcomes = _assess(study, run, self._builds, run.table("gates"))
 
+    @step
     def traffic(self) -> pd.DataFrame:
         traffic = self._outcomes[0].workload
         figures = traffic.mean_rps, traffic.peak_rps, traffic.requests_per_month
         return pd.DataFrame([figures], columns=["mean_rps", "peak_rps", "requests_per_month"])
 
+    @step
     def predicted_against_measured(self) -> pd.DataFrame:
         return diagnostics.predicted_against_measured(self._builds)
 
+    @step
     def memory_fit(self) -> pd.DataFrame:
         return diagnostics.memory_fit([outcome.candidate for outcome in self._outcomes])
 
+    @step
     def price(self) -> pd.DataFrame:
         """Each candidate's replicas, cost and verdict."""
         shown = ["candidate", "replicas", "utilization", "usd_per_month", "usd_per_1k_requests", "evidence"]
         return cost_table(cost_rows(self._outcomes))[[*shown, "verdict", "reason"]]
 
+    @step
     def decide(self) -> str:
         """Write cost.csv and decision.json, and return the decision in a sentence."""
         return str(self.save().reason)
 
+    @step
     def save(self) -> Decision:
         """Work out all that the report shows, and write it. docs/cost.md lists the files."""
         run, outcomes = self.run, self._outcomes
-        decision = decide(outcomes, run.table("quality"))
+        compared = diagnostics.predicted_against_measured(self._builds)
+        decision = _decided(outcomes, run, compared)
         with progress("Other traffic levels and assumptions") as report:
             curves, changes = sensitivity.break_even(outcomes)
             report(0.6)
@@ -120,14 +136,12 @@ class Costing:
             records = {
                 "break_even": curves,
                 "five_years": spending,
-                "predicted_against_measured": self.predicted_against_measured(),
+                "predicted_against_measured": compared,
                 "latency_against_load": diagnostics.latency_against_load(self._builds, outcomes[0].workload),
                 "memory_fit": self.memory_fit(),
             }
-            doubts = _doubts(records["predicted_against_measured"], decision.winner)
             further = {
                 "rows": _with_five_years(decision.rows, spending),
-                "warnings": [*doubts, *decision.warnings],
                 "break_even": changes,
                 "sensitivity": tipping_points,
                 "savings": sensitivity.savings(outcomes),

@@ -20,6 +20,7 @@ from evalkit.runtimes.runtime import Artifact, Build, ConversionCheck, Runtime, 
 from evalkit.runtimes.targets import twin_of
 from evalkit.stages.prepare.conversion import check_conversion
 from evalkit.stages.prepare.defaults import ResolvedStudy, fits, resolve, scoring_bytes
+from evalkit.stages.steps import Stage, step
 from evalkit.study import Study, Variant
 
 FAULTS = (StageError, InputError, OSError)  # what costs one variant, and not the run
@@ -27,13 +28,16 @@ Conversion = tuple[str, str]  # a model, and the runtime that it is converted fo
 Cells = dict[str, Any]  # of variants.csv
 
 
-class Preparation:
+class Preparation(Stage):
     """Take the steps in order: `fetch`, `convert`, `build`."""
+
+    kept = "The files that were downloaded and built are kept"
 
     def __init__(
         self, resolved: ResolvedStudy, run: Run, token_prices: dict[str, tuple[float, float]]
     ) -> None:
-        self.resolved, self.study, self.run = resolved, resolved.study, run
+        super().__init__(resolved.study, run)
+        self.resolved = resolved
         self._token_prices = token_prices
         self._sources = {source.name: source for source in resolved.sources.values()}
         self._hashes: dict[str, str] = {}
@@ -42,6 +46,7 @@ class Preparation:
         self._unconverted: dict[Conversion, str] = {}  # why none can on that runtime
         self._checked_all = False
 
+    @step
     def fetch(self) -> pd.DataFrame:
         """Download what is not cached, and hash it. A row for each model."""
         rows, self._unfetched = [], {}
@@ -54,17 +59,20 @@ class Preparation:
             rows.append({"model": name, **asdict(source.shape), "sha256": self._hashes.get(name)})
         return pd.DataFrame(rows)
 
+    @step
     def convert(self) -> pd.DataFrame:
         """Convert each checkpoint that a runtime needs in its own format, and check it. A row for each finding."""
-        if not (self._hashes or self._unfetched):
+        if self._sources.keys() - self._hashes.keys() - self._unfetched.keys():
             self.fetch()
-        self._unconverted, self._checked_all = {}, True
+        self._unconverted, self._checked_all = {}, False
         for runtime, variants in self.resolved.by_runtime().items():
             for name in dict.fromkeys(source.name for _, source in variants):
                 if runtime.converts_to and name not in self._unfetched:
                     self._convert(runtime, name)
+        self._checked_all = True
         return self._check_table()
 
+    @step
     def build(self, *, check: bool = True) -> pd.DataFrame:
         """Make every variant, and write variants.csv. The conversion is checked first, if it has not been."""
         if check and not self._checked_all:

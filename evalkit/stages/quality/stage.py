@@ -20,6 +20,7 @@ from evalkit.runtimes.targets import Target, ready_variants, running, target_of,
 from evalkit.stages.quality.gates import verdicts_of
 from evalkit.stages.quality.scoring import VariantScoring
 from evalkit.stages.quality.summary import summarize
+from evalkit.stages.steps import Stage, step
 from evalkit.study import Study, Variant
 from evalkit.tasks.methods import SCORE, Batch, Computed
 from evalkit.tasks.metric import NOT_FINITE
@@ -51,21 +52,25 @@ def apply_gates(study: Study, run: Run) -> pd.DataFrame:
     return run.table("gates")
 
 
-class Scoring:
+class Scoring(Stage):
     """Take the steps in order: `score_reference`, `score_variants`, `compare`, `judge`."""
+
+    kept = "The batches that were scored are kept"
 
     def __init__(
         self, study: Study, run: Run, sets: list[ReferenceSet], scorer: Scorer | None = None
     ) -> None:
-        self.study, self.run, self.sets = study, run, sets
+        super().__init__(study, run)
+        self.sets = sets
         self.variants = ready_variants(study, run, "quality")
         self._scorer = scorer or Scorer(run)
         self._scored: dict[str, dict[str, Scored]] = {data.spec.name: {} for data in sets}
         self._unavailable: dict[tuple[str, str], str] = {}  # by set and variant
         self._notes = [Note(headed(data.spec.name, note)) for data in sets for note in data.notes]
         self._reference: ModelInfo | None = None  # once it has been scored
-        self._taken: set[str] = set()  # steps; one that is taken too early takes those before it
+        self._taken: set[str] = set()  # steps that ended; one that is taken too early takes those before it
 
+    @step
     def describe_sets(self) -> pd.DataFrame:
         rows = [
             data.spec.model_dump(include={"name", "kind", "path", "limit"}) | {"labelled": data.labelled}
@@ -73,16 +78,21 @@ class Scoring:
         ]
         return pd.DataFrame(rows)
 
+    @step
     def score_reference(self) -> pd.DataFrame:
+        rows = self._score_all([variant for variant in self.variants if variant.name == self.study.reference])
         self._taken.add("score_reference")
-        return self._score_all([variant for variant in self.variants if variant.name == self.study.reference])
+        return rows
 
+    @step
     def score_variants(self) -> pd.DataFrame:
         if "score_reference" not in self._taken:
             self.score_reference()
+        rows = self._score_all([variant for variant in self.variants if variant.name != self.study.reference])
         self._taken.add("score_variants")
-        return self._score_all([variant for variant in self.variants if variant.name != self.study.reference])
+        return rows
 
+    @step
     def compare(self) -> pd.DataFrame:
         """Metrics and paired differences. Writes quality.csv, and every item's result."""
         if "score_variants" not in self._taken:
@@ -120,11 +130,17 @@ class Scoring:
         self.run.set_notes("quality", notes)
         return self.run.table("quality")
 
+    @step
     def judge(self) -> pd.DataFrame:
+        if not self.run.has_measured("quality"):
+            self.compare()
         return apply_gates(self.study, self.run)
 
+    @step
     def worse_items(self, count: int = 5) -> pd.DataFrame:
         """For each set and variant, the items that lost most against the reference, with both answers."""
+        if not self.run.has_measured("quality"):
+            self.compare()
         items = self.run.records("items")
         columns = ["set", "variant", "item", "prompt", "expected", "reference_answer", "answer", "change"]
         if items.empty:

@@ -22,6 +22,7 @@ from evalkit.runtimes.targets import Remote, Target, ready_variants, running, ta
 from evalkit.stages.speed import caveats, own_prompts, servers, tables, telemetry
 from evalkit.stages.speed.measurement import MOST_ROUNDS, Ending, Measurement, Plan, Result, RoundState
 from evalkit.stages.speed.planning import max_context, plan_for
+from evalkit.stages.steps import Stage, step
 from evalkit.study import Study, Variant
 
 
@@ -35,15 +36,19 @@ class _TimedVariant:
     measurement: Measurement
 
 
-class Benchmark:
+class Benchmark(Stage):
     """Take the steps in order: `plan`, `measure`, `summarize`."""
+
+    kept = "The rounds that were finished are kept"
 
     def __init__(self, study: Study, run: Run, prompts: ReferenceSet | None = None) -> None:
         """`prompts` is the set that `own_prompts.set_for` names."""
-        self.study, self.run, self._prompts = study, run, prompts
+        super().__init__(study, run)
+        self._prompts = prompts
         self._timed: list[_TimedVariant] = []
         self._demand: Demand | None = None  # until it is planned
 
+    @step
     def plan(self) -> pd.DataFrame:
         """Each variant's engine settings and memory estimate. One that will not fit is skipped."""
         study, run = self.study, self.run
@@ -56,7 +61,7 @@ class Benchmark:
         )
         counted = self._counted(texts, [target for _, target in targets])
         demand = stored_demand(study, run, generates, counted)
-        self._timed, self._demand, rows = [], demand, []
+        self._timed, self._demand, rows = [], None, []
         for variant, target in targets:
             own = texts if study.workload.prompts or variant.remote else []
             plan = plan_for(study, target, demand.of(variant.name), own, counted)
@@ -77,8 +82,10 @@ class Benchmark:
             file = run.work / "speed" / f"{key}.json"
             measurement = _resume(file, plan, study.speed.budget_s)
             self._timed.append(_TimedVariant(variant, target, plan, memory, file, measurement))
+        self._demand = demand
         return pd.DataFrame(rows)
 
+    @step
     def measure(self) -> pd.DataFrame:
         """Each variant's first round, then each one's second, so that a slow spell is shared among them."""
         if not self._demand:
@@ -99,6 +106,7 @@ class Benchmark:
             for timed in self._timed
         )
 
+    @step
     def summarize(self) -> pd.DataFrame:
         """Write speed.csv, and the records of every request and step."""
         if not self._demand or not all(timed.measurement.done for timed in self._timed):
@@ -131,9 +139,10 @@ class Benchmark:
         run.set_notes("speed", [*notes, *caveats.ties(table)])
         return table
 
+    @step
     def overview(self) -> pd.DataFrame:
         """The main figures of speed.csv, a column for each variant."""
-        table = self.run.table("speed")
+        table = self.run.table("speed") if self.run.has_measured("speed") else self.summarize()
         main = table["scenario"].isin(["single", "expected", "peak", "bulk", "cold_start"])
         return table[main].pivot_table("value", ["scenario", "metric"], "variant", sort=False)
 
