@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from evalkit.core import host
@@ -26,7 +28,7 @@ from evalkit.workflows.notebook_parameters import refuse_unknown_parameters
 from evalkit.workflows.notebook_study import Opened, Parameters, open_study
 from evalkit.workflows.run_setup import DECIDING, STAGES, take_over
 from evalkit.workflows.study_request import StudyLike
-from evalkit.workflows.trust import is_own
+from evalkit.workflows.trust import is_own, seal
 
 if TYPE_CHECKING:
     from evalkit.report import Report, Results
@@ -135,4 +137,11 @@ def _deciding_stage(name: str, study: Study, run: Run) -> "Costing | Report":
 
     if not run.decision:
         run_cost(study, run)
-    return Report(study, run)
+    return Report(study, run, partial(_adopt, run))
+
+
+def _adopt(run: Run, notebook: Path) -> None:
+    """As the one that `evalkit decide` makes this run's report with."""
+    if is_own(run) and notebook != run.report_notebook:
+        run.update_manifest(own_notebook=str(notebook))
+        seal(run)

@@ -126,7 +126,7 @@ def differences(then: dict[str, Any]) -> list[str]:
 @contextlib.contextmanager
 def cpu_turn(*, alone: bool) -> Iterator[None]:
     """Runs on one machine may compute side by side, but one that is timing has the machine to itself."""
-    with ExitStack() as waiting:
+    with contextlib.ExitStack() as waiting:
 
         def say_so() -> None:
             waiting.enter_context(progress("Waiting for another evalkit run on this machine"))

@@ -15,7 +15,7 @@ FILE_VARIABLE = "EVALKIT_PROGRESS_FILE"  # set by the pipeline, which shows what
 _ALMOST = 0.99  # the most that is shown before the work has ended
 _REDRAW_S = 0.5
 
-Report = Callable[[float], None]  # takes the fraction done
+Report = Callable[[float], object]  # takes the fraction done
 
 
 def progress(label: str) -> AbstractContextManager[Report]:

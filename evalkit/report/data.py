@@ -60,6 +60,7 @@ class ReportData:
     ) -> None:
         self.study, self.run, self.info = study, run, run.info
         self._findings = StoredFindings(run)
+        self.replaced_notes: dict[str, list[Note]] = {}  # by stage, for such a study
         self._records: dict[str, pd.DataFrame] = {}
         self.variants, self.quality, self.speed = map(run.table, ("variants", "quality", "speed"))
         self.gates = run.table("gates") if verdicts is None else verdicts
@@ -86,7 +87,11 @@ class ReportData:
         return command if kept == words else shlex.join(kept)
 
     def notes(self, *stages: str) -> list[Note]:
-        found = (note for stage in stages or (None,) for note in self.run.notes(stage))
+        found = (
+            note
+            for stage in stages or self.info.notes | self.replaced_notes
+            for note in self.replaced_notes.get(stage, self.run.notes(stage))
+        )
         return [note._replace(text=self.worded(note.text)) for note in found]
 
     def records(self, name: str) -> pd.DataFrame:

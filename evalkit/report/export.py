@@ -12,10 +12,10 @@ import psutil
 
 from evalkit.core.errors import InputError
 from evalkit.core.files import atomic
+from evalkit.core.jupyter import NOT_IN_REPORT
 from evalkit.report.markup import CLOSING, KERNEL_MARK, TEMPLATES, Shown, asset, opening
 from evalkit.run import Run
 
-HIDDEN_TAG = "not-in-report"
 _SHOWN_TYPES = ["text/html", "text/markdown", "image/svg+xml", "image/png", "image/jpeg", "text/plain"]
 _HEADING = re.compile(r'<section id="([\w-]+)"><h2>([^<]*)</h2>')
 
@@ -28,21 +28,30 @@ def export(executed_notebook: Path, run: Run) -> Path:
         notebook = nbformat.read(executed_notebook, as_version=4)
     except (OSError, ValueError) as error:
         raise InputError(f"{executed_notebook}: {error}. Give a report notebook that has been run.") from None
-    return _write(notebook, Path(executed_notebook).parent, run)
+    return write_page(notebook, Path(executed_notebook).parent, run)
+
+
+def section_output(shown: Shown) -> Any:
+    from nbformat import v4
+
+    return v4.new_output("display_data", {"text/html": shown.html})
 
 
 def export_sections(sections: Iterable[Shown], run: Run) -> Path:
-    """The same page where there is no notebook to read, as in JupyterLab or a script."""
+    """The same page where there is no notebook to read, as in a script."""
     from nbformat import v4
 
-    outputs = [v4.new_output("display_data", {"text/html": shown.html}) for shown in sections if shown.body]
-    return _write(v4.new_notebook(cells=[v4.new_code_cell(outputs=outputs)]), run.path, run)
+    outputs = [section_output(shown) for shown in sections if shown.body]
+    return write_page(v4.new_notebook(cells=[v4.new_code_cell(outputs=outputs)]), run.path, run)
 
 
-def _write(notebook: Any, folder: Path, run: Run) -> Path:
+def write_page(notebook: Any, folder: Path, run: Run) -> Path:
+    """The pictures in its text cells are looked for from `folder`."""
     from nbconvert import HTMLExporter
 
-    notebook.cells = [cell for cell in notebook.cells if HIDDEN_TAG not in cell.metadata.get("tags", ())]
+    notebook.cells = [cell for cell in notebook.cells if NOT_IN_REPORT not in cell.metadata.get("tags", ())]
+    for cell in (cell for cell in notebook.cells if "outputs" in cell):
+        cell.outputs = [output for output in cell.outputs if NOT_IN_REPORT not in output.get("metadata", ())]
     contents = [("answer", "The answer")]
     for output in (output for cell in notebook.cells for output in cell.get("outputs", ())):
         if (html := output.get("data", {}).get("text/html", "")).startswith(opening()):

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import nbformat
 from nbformat import v4
 
-from evalkit.core.jupyter import kernel_shell, running_cell
-from evalkit.report.export import HIDDEN_TAG, section_output
+from evalkit.core.jupyter import NOT_IN_REPORT, kernel_shell, running_cell
+from evalkit.report.export import section_output
 from evalkit.report.markup import Shown
 
 _SECTION_CALL = re.compile(r"\w+\.(\w+)\(\)")
@@ -74,9 +74,9 @@ def read_notebook(file: Path) -> Any:
         return None
 
 
-def _section_of(cell: Any) -> str | None:
+def _section_of(cell: Any) -> str:
     call = _SECTION_CALL.fullmatch(cell["source"].strip()) if cell["cell_type"] == "code" else None
-    return call[1] if call else None
+    return call[1] if call else ""
 
 
 def live_notebook(sections: dict[str, Callable[[], Shown]], earlier: Any) -> LiveNotebook | None:
@@ -100,13 +100,18 @@ def live_notebook(sections: dict[str, Callable[[], Shown]], earlier: Any) -> Liv
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         if ran := recorder().cells.get(cell.get("id")):
             cell.source, cell.outputs = ran["source"], list(ran["outputs"])
-        if (section := _section_of(cell)) in sections:
-            shown = sections[section]()
-            cell.outputs = [section_output(shown)] if shown.body else []
-        elif not ran:
+        elif _section_of(cell) not in sections:
             had, cell.outputs = cell.outputs, before.get(cell.source) or []
-            not_run += bool(had and not cell.outputs and HIDDEN_TAG not in cell.metadata.get("tags", ()))
-    return LiveNotebook(file.absolute(), notebook, not_run)
+            not_run += bool(had and not cell.outputs and NOT_IN_REPORT not in cell.metadata.get("tags", ()))
+    return LiveNotebook(file.absolute(), with_sections(notebook, sections), not_run)
+
+
+def with_sections(notebook: Any, sections: dict[str, Callable[[], Shown]]) -> Any:
+    """The report's own cells show the run as it is now, whether or not they were run."""
+    for cell in notebook.cells:
+        if show := sections.get(_section_of(cell)):
+            cell.outputs = [section_output(shown)] if (shown := show()).body else []
+    return notebook
 
 
 def _with_unsaved(saved: list[Any], record: Recorder) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from evalkit.core.jupyter import NOT_IN_REPORT
 from evalkit.report.palette import colour
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -104,6 +105,7 @@ class Shown:
 
     body: Markup
     text: str = ""  # for a terminal
+    in_report: bool = True
 
     @property
     def html(self) -> str:
@@ -116,4 +118,5 @@ class Shown:
         from IPython.display import display
 
         if self.body:
-            display({"text/html": self.html, "text/plain": self.text}, raw=True, metadata=KERNEL_MARK)
+            marks = KERNEL_MARK | ({} if self.in_report else {NOT_IN_REPORT: "true"})
+            display({"text/html": self.html, "text/plain": self.text}, raw=True, metadata=marks)

@@ -1,15 +1,21 @@
 """The report, a section at a time."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
+from urllib.parse import quote
 
 from markupsafe import Markup
 
+from evalkit.core.files import write_json
+from evalkit.core.jupyter import kernel_shell, running_cell
+from evalkit.core.project import from_project
 from evalkit.report.charts import Chart, NoChart, chart_html
 from evalkit.report.data import ReportData
-from evalkit.report.export import executing_notebook, export, export_sections
+from evalkit.report.export import executing_notebook, export, export_sections, write_page
+from evalkit.report.live_notebook import LiveNotebook, live_notebook, read_notebook, recorder, with_sections
 from evalkit.report.markup import NOTHING, Shown, folded, paragraph, part, section, titled
 from evalkit.report.sections import (
     appendix,
@@ -27,8 +33,9 @@ from evalkit.report.sections import (
 from evalkit.report.sections.changed_answers import changed_answers
 from evalkit.report.sections.deployment import how_to_serve
 from evalkit.report.sections.first_screen import first_screen
-from evalkit.report.wording import sentences, when
+from evalkit.report.wording import counted, sentences, when
 from evalkit.run import Run
+from evalkit.stages.steps import DecidingStage, step
 from evalkit.study import Study
 
 CHARTS: dict[str, Callable[[ReportData], Chart]] = {
@@ -70,13 +77,20 @@ def _section(title: str) -> Callable[[Callable[["Report"], list[Markup]]], Calla
     return register
 
 
-class Report:
+class Report(DecidingStage):
     """Each method is a section, for a notebook cell to end with. One that has nothing to say shows nothing."""
 
-    def __init__(self, study: Study, run: Run) -> None:
-        self.study, self.run = study, run
+    def __init__(self, study: Study, run: Run, adopt: Callable[[Path], None] = lambda _: None) -> None:
+        """`adopt` is told of a notebook of the user's own that has saved the report."""
+        super().__init__(study, run)
+        self._adopt = adopt
+        if running_cell():
+            recorder().follow((run.path, self._opened_on))
         self._data = ReportData(study, run)
         self._shown: dict[str, Shown] = {}
+
+    def _rests_on(self) -> object:
+        return super()._rests_on(), self.run.contents("cost.csv", "decision.json")
 
     def _chart(self, name: str) -> Markup:
         try:
@@ -191,15 +205,51 @@ class Report:
     def repeat(self) -> list[Markup]:
         return [appendix.repeat(self._data), appendix.stage_notes(self._data, "baseline")]
 
+    @step
     def save(self) -> Path:
-        """Write report.html: under papermill the notebook up to here, and else the standard sections.
+        """Write report.html, with the cells that the user has added to the notebook.
 
         Under `evalkit run`, that is left to the export of the finished notebook.
         """
-        if self.run.under_pipeline:
-            return self.run.report
-        if notebook := executing_notebook():
-            if notebook.cells_to_come:
+        run = self.run
+        if run.under_pipeline:
+            return run.report
+        sections = {name: getattr(self, name) for name in ("answer", *SECTIONS)}
+        earlier = read_notebook(run.report_notebook) if run.report.exists() else None
+        remarks = []
+        if executing := executing_notebook():
+            if executing.cells_to_come:
                 print("The code cells below this one are not in the report. Move them up.", file=sys.stderr)
-            return export(notebook.path, self.run)
-        return export_sections([self.answer(), *(getattr(self, name)() for name in SECTIONS)], self.run)
+            export(executing.path, run)
+        elif live := live_notebook(sections, earlier):
+            self._keep(live)
+            write_page(live.content, live.file.parent, run)
+            remarks = [
+                when(
+                    live.not_run,
+                    f"Left out, since not run on this decision: {counted(live.not_run, 'cell')} of yours.",
+                ),
+                "Text cells and tags are taken from the notebook's file. After editing them, save the notebook and "
+                "run this cell again.",
+            ]
+        elif earlier:
+            write_page(
+                with_sections(earlier, sections),
+                Path(run.info.own_notebook or run.report_notebook).parent,
+                run,
+            )
+        else:
+            export_sections((show() for show in sections.values()), run)
+        if kernel_shell():
+            link = part("saved", quote(os.path.relpath(run.report)), from_project(run.report))
+            Shown(
+                link + paragraph(sentences(*remarks), quiet=True), str(run.report), in_report=False
+            )._ipython_display_()
+        return run.report
+
+    def _keep(self, live: LiveNotebook) -> None:
+        """So that a later save, or `evalkit decide`, has the user's cells too."""
+        live.content.metadata.papermill = {"output_path": str(self.run.report_notebook)}
+        write_json(self.run.report_notebook, live.content)
+        if any("parameters" in cell.metadata.get("tags", ()) for cell in live.content.cells):
+            self._adopt(live.file)

@@ -59,6 +59,5 @@ def study_card(study: Study, run: Run, origin: str = "", remarks: Sequence[str] 
         + part("stages", stages)
     )
     done = ", ".join(name for name, state in stages if state) or "nothing yet"
-    return Shown(
-        body, "\n".join([*remarks, *(f"{name}: {text}" for name, text, _ in terms), f"Done: {done}"])
-    )
+    lines = [*remarks, *(f"{name}: {text}" for name, text, _ in terms), f"Done: {done}"]
+    return Shown(body, "\n".join(lines), in_report=False)

@@ -76,6 +76,11 @@ class Run:
         return self.path / "report.previous.html"
 
     @property
+    def report_notebook(self) -> Path:
+        """As it was executed for the report."""
+        return self.path / "notebooks" / "05_report.ipynb"
+
+    @property
     def changed_answers(self) -> Path:
         """Beside the report, where that cannot hold them all in full."""
         return self.path / "changed_answers.html"

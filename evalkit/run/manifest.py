@@ -131,7 +131,7 @@ class Manifest(Entry):
     given_by: dict[str, list[str]] = Field(
         default_factory=dict
     )  # by stage: the overrides that its notebook gave
-    report_notebook: str | None = None  # the user's own, which last saved the report from JupyterLab
+    own_notebook: str | None = None  # the user's own, which last saved the report from JupyterLab
     created: str | None = None
     dated: str | None = None  # the folder's name, if evalkit chose it
     seal: str | None = None

@@ -36,7 +36,9 @@ class DecidingStage(Stage):
         return info.study, info.traffic, self.run.contents("variants.csv", "quality.csv", "speed.csv")
 
 
-_S, _P, _R = TypeVar("_S", bound=Stage), ParamSpec("_P"), TypeVar("_R")
+_S = TypeVar("_S", bound=Stage)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def step(method: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S, _P], _R]:

@@ -7,7 +7,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Collection
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
@@ -28,6 +27,7 @@ from pydantic_core.core_schema import no_info_before_validator_function
 from evalkit.core import units
 from evalkit.core.decimal_marks import beyond_doubt
 from evalkit.core.errors import suggest
+from evalkit.core.project import locate
 
 NO_BREAK_CURE = "Replace the no-break spaces, which pasted text brings, with plain ones."
 
@@ -72,13 +72,20 @@ class Settings(BaseModel):
 
 
 def beside_study(path: str, info: ValidationInfo) -> str:
-    """Make a path absolute, from the study file's folder. Built-in and Hub locations stay as they are."""
+    """Make a path absolute, from the study file's folder. Built-in and Hub locations stay as they are.
+
+    A path in an override that is not there counts from where it was typed.
+    """
     if path.startswith(("builtin:", "hf://")):
         return path
     if path.startswith(("http://", "https://")):
         raise ValueError("web addresses are not fetched. Download the file, and give its path.")
-    folder = (info.context or {}).get("folder", Path.cwd())
-    return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111 (Path raises on ~$log.xlsx)
+    if not (folder := (info.context or {}).get("folder")):
+        return str(locate(path))
+    beside = folder / os.path.expanduser(path)  # noqa: PTH111 (Path raises on ~$log.xlsx)
+    typed = path in (info.context or {}).get("overrides", "")
+    use_own = typed and not os.path.lexists(beside) and os.path.lexists(locate(path))
+    return os.path.normpath(locate(path) if use_own else beside)
 
 
 def _stored_in(unit: str) -> PlainSerializer:

@@ -192,7 +192,7 @@ def build_study(
     if isinstance(merged.get("variants"), str):
         merged["variants"] = [word.strip() for word in merged["variants"].split(",")]
     try:
-        return Study.model_validate(merged, context={"folder": folder or Path.cwd()})
+        return Study.model_validate(merged, context={"folder": folder, "overrides": str(overrides)})
     except ValidationError as error:
         raise InputError(_explain(error, where)) from None
 

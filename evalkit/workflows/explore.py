@@ -1,5 +1,6 @@
 """Widgets for explore.ipynb: the decision under other assumptions, and the answers that changed."""
 
+import math
 import os
 import shlex
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from markupsafe import Markup
 
 from evalkit.core.errors import InputError
+from evalkit.core.project import locate
 from evalkit.core.units import show_number
 from evalkit.report import Results
 from evalkit.report.data import ReportData
@@ -19,6 +21,7 @@ from evalkit.report.wording import capital, counted, time_name
 from evalkit.stages.cost import what_if
 from evalkit.stages.cost.pricing import pricing_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
+from evalkit.stages.cost.stage import cost_notes
 from evalkit.stages.quality.gates import verdicts_of
 from evalkit.study import Study, stored_study
 from evalkit.study.sets import metric_of
@@ -74,64 +77,99 @@ def _fields(study: Study, run: Results) -> dict[str, tuple[str, str]]:
 
 
 class Explorer:
-    """Nothing here loads a model or changes the run folder."""
+    """Nothing here loads a model or changes the run folder.
+
+    Every answer is worked out from the folder as it is then, with what the controls show.
+    """
 
     def __init__(self, run_dir: str | os.PathLike[str] = "") -> None:
-        self.run = Results(run_dir or newest_run())
+        self.run = Results(locate(run_dir) if run_dir else newest_run())
         self.study = self.run.study
-        if not self.run.decision:
-            raise InputError(f"{self.run.path} has no decision yet. Run 'evalkit decide' on it first.")
-        self._given = _fields(self.study, self.run)
+        if self.study.variants and not self.run.has_measured("quantize"):
+            raise InputError(f"{self.run.path} has no measurements yet. Run its study first.")
+        self._first_scale = self.study.workload.scale  # which the slider multiplies
+        self._slid = False
+        self._typed: set[str] = set()
         self.traffic = widgets.FloatLogSlider(
             1, min=-2, max=2, step=0.05, description="Traffic, times today's", continuous_update=False,
             readout_format=".2g", **_LOOK,
         )  # fmt: skip
-        self.fields = {
-            key: widgets.Text(value, description=label, placeholder="none", continuous_update=False, **_LOOK)
-            for key, (label, value) in self._given.items()
-        }
+        self.traffic.observe(self._show, "value")
+        self.fields: dict[str, widgets.Text] = {}
+        self._given: dict[str, tuple[str, str]] = {}
+        self._controls = widgets.Box(layout={"flex_flow": "row wrap"}).add_class("mathjax_ignore")
         self.outcome = widgets.HTML()
-        for control in (self.traffic, *self.fields.values()):
-            control.observe(self._show, "value")
+        self._follow_folder()
+
+    def _follow_folder(self) -> None:
+        """After `decide` or another notebook has changed it. What the user typed here stays."""
+        study = self.run.study
+        given, before = _fields(study, self.run), self._given
+        if not self._slid:
+            self._first_scale = study.workload.scale
+        self.study, self._given = study, given
+        for key, (label, value) in given.items():
+            if key not in self.fields or before.get(key, ("",))[0] != label:
+                self.fields[key] = widgets.Text(
+                    value, description=label, placeholder="none", continuous_update=False, **_LOOK
+                )
+            else:
+                self.fields[key].unobserve(self._show, "value")
+                if key not in self._typed:
+                    self.fields[key].value = value
+            self.fields[key].observe(self._show, "value")
+        self.fields = {key: self.fields[key] for key in given}
+        self._controls.children = [self.traffic, *self.fields.values()]
 
     @property
     def overrides(self) -> dict[str, Any]:
-        """What the widgets have changed, as `evalkit decide --set` takes it."""
+        """Where the controls differ from the folder's study, as `evalkit decide --set` takes it."""
+        self._follow_folder()
         changes: dict[str, Any] = {
             key: field.value.strip() or None
             for key, field in self.fields.items()
             if field.value.strip() != self._given[key][1]
         }
-        if (times := float(f"{self.traffic.value:.2g}")) != 1:
-            changes["workload.scale"] = show_number(times * self.study.workload.scale, 6).replace(",", "")
+        scale = show_number(float(f"{self.traffic.value:.2g}") * self._first_scale, 6).replace(",", "")
+        if not math.isclose(float(scale), self.study.workload.scale, rel_tol=1e-5):
+            changes["workload.scale"] = scale
         return changes
 
     def _decided(self) -> Markup:
         changes, run = self.overrides, self.run
-        study = stored_study(run, changes)
+        settings = [f"{key}={value or 'null'}" for key, value in changes.items()]
+        study = stored_study(run, settings)
         verdicts = verdicts_of(study, run)
         data = ReportData(study, run, what_if(study, run, verdicts), verdicts)
+        data.replaced_notes = {"cost": cost_notes(study, run), "baseline": []}
         found = part("answer", first_screen(data)._replace(eyebrow="")) + titled(
             "The candidates", candidates(data)
         )
         if not changes:
             return found
-        settings = [word for key, value in changes.items() for word in ("--set", f"{key}={value or 'null'}")]
-        command = shlex.join(["evalkit", "decide", str(run.path), *settings])
+        flags = [word for setting in settings for word in ("--set", setting)]
+        command = shlex.join(["evalkit", "decide", str(run.path), *flags])
         return found + titled("To keep this, with a new report", part("command", command))
 
-    def _show(self, _: object = None) -> None:
+    def _show(self, change: Any = None) -> None:
+        if change:
+            self._slid |= change["owner"] is self.traffic
+            self._typed |= {key for key, field in self.fields.items() if field is change["owner"]}
+        self.outcome.value = Shown(paragraph("Working it out…", quiet=True)).html
         try:
-            self.outcome.value = Shown(self._decided()).html
+            shown = self._decided()
         except InputError as error:
-            self.outcome.value = Shown(part("problem", str(error).replace(f"{self.run.path}: ", ""))).html
+            shown = part("problem", str(error).replace(f"{self.run.path}: ", ""))
+        except Exception as error:  # ipywidgets would only log it, under the last answer
+            shown = part(
+                "problem", f"There is no answer, since evalkit failed. {type(error).__name__}: {error}"
+            )
+        self.outcome.value = Shown(shown).html
 
     def what_if(self) -> widgets.Widget:
         """A field takes what a study file does, such as 30/month, 500ms or 5%. Enter applies it."""
         self._show()
-        controls = widgets.Box([self.traffic, *self.fields.values()], layout={"flex_flow": "row wrap"})
-        controls.add_class("mathjax_ignore")
-        return widgets.VBox([controls, self.outcome])
+        return widgets.VBox([self._controls, self.outcome])
 
     def changed_answers(self) -> widgets.Widget | Shown:
         # The texts are the user's own, on their screen.

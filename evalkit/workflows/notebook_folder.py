@@ -67,24 +67,26 @@ def settle_in(
     if not measuring and is_current(run, request):
         return run, ()
     checked, remark = validate(request.study, measuring), None
-    if loss := _loss(run, checked, measuring):
+    fitting = (each for each in labs if not (stale_stages(each, checked) or _loss(each, checked, measuring)))
+    if other := next(fitting, None):
+        run = other
+        admit(run, trust)
+        check_folder(run)
+    elif loss := _loss(run, checked, measuring):
         where = from_project(run.path)
-        if other := next((each for each in labs if not _loss(each, checked, measuring)), None):
-            run = other
-            admit(run, trust)
-            check_folder(run)
-        elif not measuring:
+        if not measuring:
             raise InputError(
                 f"{where} was measured {loss}, so it cannot answer for this study. "
                 "Undo the change, or make it in 01_quantize and run on from there."
             )
-        elif named:
+        if named:
             copy = _copy(run, _unused(run.path / "earlier", "run"), ".work")
             remark = f"This folder was measured {loss}. Those results are kept in {from_project(copy.path)}."
         else:
             run = _copy(run, _unused(run.path.parent, "lab"))
             remark = f"{where} was measured {loss}, and stays as it is. What still holds was copied to this folder."
-    if not is_current(run, request) or stale_stages(run, checked) or not run.info.variants:
+    same = is_current(run, request) and run.info.request.study_file == request.study_file
+    if not same or stale_stages(run, checked):
         settle(run, request, checked, measuring=measuring)
     return run, (remark,) if remark else ()
 

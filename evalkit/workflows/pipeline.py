@@ -142,8 +142,10 @@ def _execute(
     name = f"{number:02d}_{stage}.ipynb"
     display.say(f"[{number}/{len(STAGES)}] {stage}")
     executed = run.path / "notebooks" / name
+    adopted = run.info.own_notebook if stage == "report" and is_own(run) else None
+    choices = adopted and Path(adopted), notebooks and notebooks / name, bundled("notebooks") / name
     kernel.execute(
-        notebooks / name if notebooks and (notebooks / name).is_file() else bundled("notebooks") / name,
+        next(file for file in choices if file and file.is_file()),
         executed,
         {**parameters, "run_dir": str(run.path)},
         {SETTLED_VARIABLE: str(run.path), FILE_VARIABLE: str(display.events)},

@@ -62,6 +62,7 @@ def settle(run: Run, request: StudyRequest, checked: Checked, *, measuring: bool
         forget_result(run)
     else:
         keep_result(run)
+    _forget_foreign_notebook(run)
     own = is_own(run) or not info.variants  # another's builds stay theirs: see `take_over`
     created = info.created or datetime.now(UTC).isoformat(timespec="seconds")
     _store(run, request, checked.study, checked.log, created=created, defaults=checked.defaults)
@@ -81,9 +82,16 @@ def take_over(run: Run) -> None:
 
     The variants are then built again. Results stay where the builds come out the same.
     """
+    _forget_foreign_notebook(run)
     failures.remember(run)
     run.discard("quantize")
     seal(run)
+
+
+def _forget_foreign_notebook(run: Run) -> None:
+    """Before the folder gets this user's seal, under which that notebook would be run."""
+    if run.info.own_notebook and not is_own(run):
+        run.update_manifest(own_notebook=None)
 
 
 def amend(run: Run, overrides: Overrides) -> None:
@@ -168,8 +176,8 @@ def withdraw_answer(run: Run, study: Study) -> None:
     if not study.report.texts:  # an earlier report may hold them, and so may the notebook that made it
         for file in (run.previous_report, run.changed_answers):
             file.unlink(missing_ok=True)
-        if _is_output(notebook := run.path / "notebooks" / "05_report.ipynb"):
-            notebook.unlink()
+        if _is_output(run.report_notebook):
+            run.report_notebook.unlink()
 
 
 def _is_output(notebook: Path) -> bool:

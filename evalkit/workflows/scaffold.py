@@ -5,9 +5,10 @@ from pathlib import Path
 
 from evalkit.core.errors import InputError
 from evalkit.core.files import bundled
+from evalkit.core.project import STUDY
 from evalkit.study.schema import study_schema
 
-STUDY, SCHEMA = "study.yaml", "study.schema.json"
+SCHEMA = "study.schema.json"
 _STUDY_TEXT = """\
 # yaml-language-server: $schema={schema}
 #

@@ -55,7 +55,7 @@ def _links(run: Run) -> dict[str, str]:
 def _signature(run: Run) -> str:
     info = run.info
     covered = [str(run.path.resolve()), info.request.dump() or None, info.study, _links(run)]
-    covered += [info.report_notebook] if info.report_notebook else []
+    covered += [info.own_notebook] if info.own_notebook else []
     return hmac.new(_key(), json.dumps(covered, sort_keys=True).encode(), "sha256").hexdigest()
 
 

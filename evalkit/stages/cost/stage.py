@@ -33,6 +33,10 @@ def check_offers(study: Study, run: Run | None = None) -> None:
     resolve_offers(study, run)
 
 
+def cost_notes(study: Study, run: Run) -> list[Note]:
+    return [Note(text, warning=True) for text in resolve_offers(study, run).notes]
+
+
 def read_traffic(study: Study, run: Run, builds: list[MeasuredBuild]) -> Traffic:
     demand = stored_demand(study, run, generates(builds))
     return build_traffic(demand, {build.variant.name: build.demand(demand) for build in reversed(builds)})
@@ -148,7 +152,7 @@ class Costing(DecidingStage):
             }
         decision, offers = decision.model_copy(update=further), resolve_offers(self.study, run)
         run.update_manifest(listings=offers.taken)
-        run.set_notes("cost", (Note(text, warning=True) for text in offers.notes))
+        run.set_notes("cost", cost_notes(self.study, run))
         for name, rows in records.items():
             run.write_records(name, rows)
         store_decision(run, decision)
