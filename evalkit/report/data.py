@@ -87,11 +87,8 @@ class ReportData:
         return command if kept == words else shlex.join(kept)
 
     def notes(self, *stages: str) -> list[Note]:
-        found = (
-            note
-            for stage in stages or self.info.notes | self.replaced_notes
-            for note in self.replaced_notes.get(stage, self.run.notes(stage))
-        )
+        by_stage = {stage: self.run.notes(stage) for stage in self.info.notes} | self.replaced_notes
+        found = (note for stage in stages or by_stage for note in by_stage.get(stage, ()))
         return [note._replace(text=self.worded(note.text)) for note in found]
 
     def records(self, name: str) -> pd.DataFrame:

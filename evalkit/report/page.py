@@ -56,6 +56,9 @@ CHARTS: dict[str, Callable[[ReportData], Chart]] = {
     "five_years": five_years.five_years,
     "predicted_against_measured": latency.predicted_against_measured,
 }
+_SAVE_FIRST = (
+    "Text cells and tags come from the notebook's file. After editing them, save it and run this cell again."
+)
 SECTIONS: list[str] = []  # the methods of Report, in the order of the page
 
 
@@ -216,7 +219,7 @@ class Report(DecidingStage):
             return run.report
         sections = {name: getattr(self, name) for name in ("answer", *SECTIONS)}
         earlier = read_notebook(run.report_notebook) if run.report.exists() else None
-        remarks = []
+        remark = ""
         if executing := executing_notebook():
             if executing.cells_to_come:
                 print("The code cells below this one are not in the report. Move them up.", file=sys.stderr)
@@ -224,27 +227,16 @@ class Report(DecidingStage):
         elif live := live_notebook(sections, earlier):
             self._keep(live)
             write_page(live.content, live.file.parent, run)
-            remarks = [
-                when(
-                    live.not_run,
-                    f"Left out, since not run on this decision: {counted(live.not_run, 'cell')} of yours.",
-                ),
-                "Text cells and tags are taken from the notebook's file. After editing them, save the notebook and "
-                "run this cell again.",
-            ]
+            left_out = f"Left out, since not run on this decision: {counted(live.not_run, 'cell')} of yours."
+            remark = sentences(when(live.not_run, left_out), _SAVE_FIRST)
         elif earlier:
-            write_page(
-                with_sections(earlier, sections),
-                Path(run.info.own_notebook or run.report_notebook).parent,
-                run,
-            )
+            source = Path(run.info.own_notebook or run.report_notebook)
+            write_page(with_sections(earlier, sections), source.parent, run)
         else:
             export_sections((show() for show in sections.values()), run)
         if kernel_shell():
             link = part("saved", quote(os.path.relpath(run.report)), from_project(run.report))
-            Shown(
-                link + paragraph(sentences(*remarks), quiet=True), str(run.report), in_report=False
-            )._ipython_display_()
+            Shown(link + paragraph(remark, quiet=True), str(run.report), in_report=False)._ipython_display_()
         return run.report
 
     def _keep(self, live: LiveNotebook) -> None:
