@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 EXTRAS := quantized,lab,ray,serve,dev
 
-.PHONY: demo test lab lint install
+.PHONY: demo test test-quick lab lint install
 
 demo: $(INSTALLED)
 	$(BIN)/evalkit run params/quickstart.yaml
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
+
+test-quick: $(INSTALLED)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow' $(PYTEST_ARGS)
 
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab notebooks/01_quantize.ipynb --ServerApp.root_dir=. $(LAB_ARGS)

@@ -22,8 +22,12 @@ def pytest_addoption(parser):
     parser.addoption("--renew-records", action="store_true", help="Write tests/recorded/records anew.")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that both processes end at about the same time."""
+    for item in items:
+        if item.get_closest_marker("real_model") or {"tiny_model", "browser"} & set(item.fixturenames):
+            item.add_marker("slow")
     items.sort(key=lambda item: item.path.stem not in SLOWEST)
 
 

@@ -12,6 +12,8 @@ from evalkit.stages.quality.scoring import Store
 from tests.commands import Started, command, until, write_study
 from tests.steps import DOCS, take
 
+pytestmark = pytest.mark.slow
+
 SETS = [DOCS | {"limit": 150}]
 NOTEBOOKS = ["01_quantize", "02_quality", "03_speed", "04_cost", "05_report"]
 

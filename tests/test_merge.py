@@ -17,6 +17,8 @@ from evalkit.workflows.serve.choice import choose
 from tests.commands import command
 from tests.measured import copy_of_run, measure
 
+pytestmark = pytest.mark.slow
+
 
 def contents(*runs):
     return {file: file_sha256(file) for run in runs for file in run.path.rglob("*") if file.is_file()}

@@ -18,6 +18,8 @@ from tests.compare.folders import write_run
 from tests.mock_server import MockServer
 from tests.steps import STEPS, unused_port
 
+pytestmark = pytest.mark.slow
+
 HOME = Path("outputs/nightly")
 LATEST = str(HOME / "latest")
 OFFERS = {"workload": {"rate": "1/s"}, "offers": [{"name": "t4", "price": "100/month", "capacity": "9/s"}]}

@@ -23,6 +23,8 @@ from tests.commands import command, write_study
 from tests.mock_server import MockServer
 from tests.steps import figure, take
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-do-not-store-4f9a"
 OVERRIDES = [
     "workload.peak=12/s",

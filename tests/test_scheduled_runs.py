@@ -11,6 +11,8 @@ from evalkit.cli import app
 from evalkit.run import Run
 from evalkit.workflows.scaffold import init
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tiny_gguf, tmp_path, monkeypatch):

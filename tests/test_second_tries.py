@@ -2,11 +2,15 @@
 
 import shutil
 
+import pytest
+
 import evalkit
 from evalkit.run import Run
 from evalkit.study import build_study
 from tests.mock_server import MockServer
 from tests.steps import DOCS, figure, notes, take
+
+pytestmark = pytest.mark.slow
 
 WORKLOAD = {"rate": "20/s", "input_tokens": 24, "output_tokens": 6}
 

@@ -11,6 +11,8 @@ from evalkit.workflows.check.plan import describe
 from tests.mock_server import MockServer
 from tests.steps import figure, notes, take
 
+pytestmark = pytest.mark.slow
+
 API = {"name": "api", "variant": "served", "input_price": "1/Mtok", "output_price": "10/Mtok"}
 BOX = {"name": "box", "variant": "served", "price": "50/month"}
 THOUGHTS = " ".join(["hmm"] * 60)

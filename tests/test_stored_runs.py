@@ -17,6 +17,8 @@ from evalkit.workflows.compare import compare_runs
 from evalkit.workflows.merge import merge
 from tests.commands import write_study
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).with_name("stored")
 
 

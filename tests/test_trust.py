@@ -24,6 +24,8 @@ from tests.commands import EVALKIT
 from tests.measured import copy_of_run
 from tests.steps import figure, take
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).with_name("stored") / "v1"
 OFFERS = {"workload": {"rate": "1/s"}, "offers": [{"name": "t4", "price": "1/hour", "capacity": "9/s"}]}
 

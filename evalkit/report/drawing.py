@@ -288,8 +288,8 @@ def _write_tags(axes: Axes, panel: Plot) -> None:
     """Each beside its point and on its side of the band of unknowns, clear of the marks and the lines."""
     tagged = [series for series in panel.series if series.tag]
     short = shortened((series.tag for series in tagged), 150)
-    marks = [series for series in panel.series if series.line == "none"]
-    lines = [(series.x, series.y) for series in panel.series if series.line != "none"]
+    marks = [series for series in panel.series if series.line == "none" and len(series.x)]
+    lines = [(series.x, series.y) for series in panel.series if series.line != "none" and len(series.x)]
     lines += [(axes.get_xlim(), [panel.y.limit.value] * 2)] if panel.y.limit else []
     divide = 1 - _UNKNOWN_BAND * any(map(_is_unknown, panel.series))
     for unknown, bottom, top in ((False, 0, divide), (True, divide, 1)):

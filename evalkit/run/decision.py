@@ -158,7 +158,7 @@ class TippingPoint(Entry):
     """The smallest change of one assumption that displaces the winner."""
 
     assumption: str
-    factor: int | Figure
+    factor: Figure
     winner: str | None
     sentence: Sentence
 

@@ -19,6 +19,8 @@ from tests.commands import EVALKIT, until, write_study
 from tests.measured import SMALL
 from tests.steps import take, unused_port
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("ray")
 
 KINDS = [{"name": "head", "price": "20/month"}, {"name": "cheap", "resource": "second", "price": "5/month"}]

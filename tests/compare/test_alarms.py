@@ -8,6 +8,8 @@ from evalkit.study import stored_study
 from evalkit.workflows.compare import check_against, compare_runs
 from tests.compare.folders import TEXT, noisy, steady, write_quality, write_run, write_speed
 
+pytestmark = pytest.mark.slow
+
 FOUR = ["f16", "q8_0", "q4_k_m", "q4_0"]
 
 

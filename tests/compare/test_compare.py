@@ -20,6 +20,8 @@ from evalkit.workflows.compare import (
 from evalkit.workflows.compare.changes import Difference, judge
 from tests.compare.folders import STUDY, TEXT, steady, write_run, write_speed
 
+pytestmark = pytest.mark.slow
+
 QUIZ = {"name": "quiz", "kind": "choice", "path": "/quiz.csv", "limit": 600}
 
 

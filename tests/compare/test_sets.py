@@ -13,6 +13,8 @@ from evalkit.workflows.compare.quality import shared_items
 from tests.compare.folders import steady, write_run
 from tests.steps import figure
 
+pytestmark = pytest.mark.slow
+
 QUIZ = {"name": "quiz", "kind": "choice", "path": "/quiz.csv", "limit": 60}
 GROUPED = QUIZ | {"limit": 600, "columns": {"group": "passage"}}
 BAD = {"template": "A confusing {question}"}

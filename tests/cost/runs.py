@@ -6,9 +6,16 @@ import numpy as np
 import pandas as pd
 
 from evalkit.core import scheduler
+from evalkit.core.stats import Interval
 from evalkit.models.shape import Shape
-from evalkit.run import Run
+from evalkit.run import TABLES, Run
+from evalkit.runtimes.engine import EngineSettings
+from evalkit.runtimes.protocols import Timing, Trial
 from evalkit.stages.cost import what_if
+from evalkit.stages.prepare.stage import variant_row
+from evalkit.stages.speed import tables
+from evalkit.stages.speed.measurement import Ending, Measurement, Result, RoundState
+from evalkit.stages.speed.telemetry import UNDISTURBED
 from evalkit.study import build_study
 
 SMALL = Shape("generate", 134_515_008, 30, 576, 9, 3, 64, 1536, 49152, 8192)
@@ -64,35 +71,67 @@ def serve(arrival_s, inputs, outputs, cost_s, slots=4, policy=0, step_tokens=256
     return first_s, done_s, pd.DataFrame(steps, columns=["start_s", "duration_s", *scheduler.MAKE_UP])
 
 
-def timed(rounds, generates=True):
-    """Steps and requests of a speed stage whose rounds run at these multiples of `step_cost_s`."""
+def timed(rounds, generates=True, slower=1.0, size_bytes=0.0, cold_start_s=2.0):
+    """What the speed stage would bring back, had its rounds run at these multiples of `slower * step_cost_s`."""
     rng = np.random.default_rng(0)
     plans = {
         "single": (np.arange(4) * 100.0, [16, 64, 128, 400], [12] * 4),
         "bulk": (np.zeros(8), rng.integers(20, 300, 8), rng.integers(4, 24, 8)),
         "peak": (np.cumsum(rng.exponential(0.7, 30)), [128] * 30, [8] * 30),
     }
-    steps, requests = [], []
-    for number, slower in enumerate(rounds, 1):
+    measurement = Measurement(RoundState(0, len(rounds), len(rounds), threads=(2, 2)))
+    facts = {"policy": scheduler.CONTINUOUS, "step_tokens": 256, "placement": "CPU", "build_features": []}
+    for pace in rounds:
+        results = []
         for scenario, (arrival_s, inputs, outputs) in plans.items():
-            outputs = np.array(outputs) * generates
-            first_s, done_s, taken = serve(
-                arrival_s, inputs, outputs, lambda *make_up, slower=slower: slower * step_cost_s(*make_up)
-            )
-            where = {"scenario": scenario, "round": number, "trial": len(steps), "threads": 2}
-            steps.append(taken.assign(**where))
-            columns = {
-                "offered_rps": 1 / 0.7 if scenario == "peak" else np.nan,
-                "arrival_s": arrival_s,
-                "input_tokens": inputs,
-                "output_tokens": outputs,
-                "status": "ok",
-                "ttft_ms": 1000 * (first_s - arrival_s),
-                "tpot_ms": 1000 * (done_s - first_s) / np.maximum(outputs - 1, 1),
-                "latency_ms": 1000 * (done_s - arrival_s),
-            }
-            requests.append(pd.DataFrame(columns | where))
-    return pd.concat(steps), pd.concat(requests)
+            settings = {"threads": 2} | ({"offered_rps": 1 / (0.7 * slower)} if scenario == "peak" else {})
+            trial = _trial(slower * arrival_s, inputs, np.array(outputs) * generates, slower * pace)
+            results.append(Result(scenario, settings, trial, UNDISTURBED))
+        figures = {"cold_start_s": cold_start_s * pace, "peak_memory_bytes": size_bytes + 1e8}
+        measurement.rounds.append(results)
+        measurement.endings.append(Ending(measurement.state, figures, facts | {"cold_file_cache": True}))
+    return measurement
+
+
+def _trial(arrival_s, inputs, outputs, pace):
+    first_s, done_s, steps = serve(arrival_s, inputs, outputs, lambda *make_up: pace * step_cost_s(*make_up))
+    times_ms = (
+        1000 * np.c_[first_s - arrival_s, (done_s - first_s) / np.maximum(outputs - 1, 1), done_s - arrival_s]
+    )
+    timings = [
+        Timing(*request, "ok", *own)
+        for *request, own in zip(arrival_s, inputs, outputs, times_ms, strict=True)
+    ]
+    return Trial(timings, steps.to_dict("records"), done_s.max())
+
+
+def stage_rows(study, variant, shape, size_bytes, measurement):
+    """A variant's rows of each table, as the quantize and speed stages write them."""
+    engine = EngineSettings(slots=4, context=512)
+    return {
+        "variants": [variant_row(variant, "", shape.kind) | {"size_bytes": size_bytes}],
+        "speed": tables.speed_rows(study, measurement),
+        "engines": [tables.engine_row(variant, shape.kind, engine, measurement, max_context=shape.context)],
+        **tables.records(measurement),
+    }
+
+
+def write_rows(run, rows):
+    """`rows` has each table's, by variant and machine."""
+    for name in {name for own in rows.values() for name in own}:
+        parts = [
+            pd.DataFrame(own[name]).assign(variant=variant, machine=machine)
+            for (variant, machine), own in rows.items()
+            if name in own
+        ]
+        write = run.write_table if name in TABLES else run.write_records
+        write(name, pd.concat(parts, ignore_index=True))
+
+
+def swept(scenario, metric, value, **settings):
+    """A row of speed.csv for a sweep, which `timed` does not take."""
+    figure = Interval(value, 0.9 * value, 1.1 * value)
+    return tables.row(metric, figure, 3, scenario=scenario, **{"threads": 2} | settings)
 
 
 def study_of(variants=(), **keys):
@@ -112,39 +151,25 @@ def study_of(variants=(), **keys):
 
 def write_run(folder, slowness, verdicts=None, rounds=(0.99, 1.0, 1.01), shape=SMALL, machine="local"):
     """`slowness` gives each variant's multiple of `step_cost_s`. Quality passes unless `verdicts` differ."""
-    run = Run(folder)
-    steps, requests = timed(rounds, shape.task == "generate")
+    run, study, rows = Run(folder), study_of(slowness), {}
     hardware = {"cpu": "test", "cores": 2, "ram_bytes": 8 * 10**9, "gpu": None, "gpu_memory_bytes": None}
     run.update_manifest(models={"owner/model": {"shape": asdict(shape)}}, hardware={machine: hardware})
-    tables = {name: [] for name in ("variants", "gates", "quality", "speed", "engines", "steps", "requests")}
     for place, (name, slower) in enumerate(slowness.items()):
-        figures = [
-            ("cold_start", 2, "cold_start_s", 2.0),
-            ("bulk", 2, "peak_memory_bytes", SIZES[name] + 1e8),
-            *(("thread_sweep", n, "prefill_tokens_per_s", 240 * n / slower) for n in (1, 2)),
-            *(("thread_sweep", n, "decode_tokens_per_s", 60 * n / slower) for n in (1, 2)),
+        variant = study.variant(name).model_copy(update={"model": "owner/model", "device": "cpu"})
+        own = stage_rows(
+            study, variant, shape, SIZES[name], timed(rounds, shape.kind.decodes, slower, SIZES[name])
+        )
+        own["speed"] += [
+            swept("thread_sweep", f"{phase}_tokens_per_s", rate * threads / slower, threads=threads)
+            for phase, rate in (("prefill", 240), ("decode", 60))
+            for threads in (1, 2)
         ]
-        speed = pd.DataFrame(figures, columns=["scenario", "threads", "metric", "value"])
-        gate = {"set": "text", "metric": "perplexity"}
-        verdict = (verdicts or {}).get(name, "pass")
-        engine = {"task": shape.task, "device": "cpu", "policy": "continuous", "slots": 4, "context": 512}
-        engine |= {"max_context": shape.context, "step_tokens": 256, "batch_wait_s": 0.0, "threads": 2}
-        own = {
-            "variants": [{"model": "owner/model", "size_bytes": SIZES[name], "status": "ok"}],
+        gate, verdict = {"set": "text", "metric": "perplexity"}, (verdicts or {}).get(name, "pass")
+        rows[name, machine] = own | {
             "gates": [gate | {"verdict": verdict, "reason": f"{name} is 3% worse."} | UNMET.get(verdict, {})],
             "quality": [gate | {"value": 19 + place}],
-            "speed": speed.assign(low=speed["value"] * 0.9, high=speed["value"] * 1.1),
-            "engines": [engine],
-            "steps": steps.assign(duration_s=steps["duration_s"] * slower),
-            "requests": requests.assign(arrival_s=requests["arrival_s"] * slower).assign(
-                **{column: requests[column] * slower for column in ("ttft_ms", "tpot_ms", "latency_ms")}
-            ),
         }
-        for table, rows in own.items():
-            tables[table].append(pd.DataFrame(rows).assign(variant=name, machine=machine))
-    for table, parts in tables.items():
-        write = run.write_records if table in ("engines", "steps", "requests") else run.write_table
-        write(table, pd.concat(parts, ignore_index=True))
+    write_rows(run, rows)
     return run
 
 

@@ -105,10 +105,10 @@ def test_cold_starts_count_in_the_latency_and_cannot_be_assumed_away(empty, run)
 
 @pytest.mark.parametrize(
     ("target", "verdict"),
-    [("2.2s", "fail"), ("2.4s", "inconclusive"), ("2.6s", "inconclusive"), ("2.8s", "pass")],
+    [("2.4s", "fail"), ("2.5s", "inconclusive"), ("2.55s", "inconclusive"), ("2.6s", "pass")],
 )
 def test_a_measured_cold_start_brings_its_interval_to_the_latency(run, target, verdict):
-    """It takes 1.8 to 2.2 s, and the request 0.52 s."""
+    """It takes 1.95 to 2.05 s, and the request 0.52 s."""
     keys = {"machine": {"price": "1/hour", "scale_to_zero": {"idle": "1min"}}, "workload": {"rate": "1/hour"}}
     assert decided(run, ["q8_0"], slo={"latency_p95": target}, **keys)[0]["q8_0@local"].latency == verdict
 
@@ -135,7 +135,7 @@ def test_a_bulk_job_can_be_made_to_meet_its_deadline_with_a_machine_down(empty):
     assert (row.replicas, row.job_s, row.usd_per_month) == (4, 9000, approx(730 / 24 * 10))
 
 
-@pytest.mark.parametrize(("target", "verdict"), [("1s", "fail"), ("2.1s", "inconclusive"), ("3s", "pass")])
+@pytest.mark.parametrize(("target", "verdict"), [("1s", "fail"), ("2.02s", "inconclusive"), ("3s", "pass")])
 def test_the_measured_cold_start_is_held_to_the_recovery_target(run, target, verdict):
     offers = [BOX | {"variant": "q8_0"}]
     rows, _ = decided(run, ["q8_0"], availability={"recovery": target}, offers=offers)

@@ -14,6 +14,8 @@ from evalkit.study import build_study
 from evalkit.tasks.metric import NOT_FINITE
 from tests.cost.runs import ALL, SERVED, SMALL, decided, study_of, write_endpoint, write_log, write_run
 
+pytestmark = pytest.mark.slow
+
 GATES = ["quality", "memory", "latency", "availability"]
 T4 = {"name": "t4", "variant": "q8_0", "price": "1/month", "capacity": "20/s", "assume": GATES}
 API = {"name": "api", "input_price": "0.15/Mtok", "output_price": "0.60/Mtok"}

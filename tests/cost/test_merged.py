@@ -7,6 +7,8 @@ import pytest
 from evalkit.stages import cost
 from tests.cost.runs import ALL, SERVED, decided, study_of, write_endpoint, write_run
 
+pytestmark = pytest.mark.slow
+
 BIG = {"name": "big", "price": "50/month"}
 BUSY = {"workload": {"rate": "4/s", "peak": "10/s"}, "slo": {"latency_p95": "5s"}}
 

@@ -22,7 +22,8 @@ def _reserved(monkeypatch):
 
 
 def test_it_gets_a_priced_decision(empty):
-    table, summary = cost.run_stage(study_of(offers=[HOURLY, AHEAD], workload={"rate": "10/s"}), empty)
+    cost.run_stage(study_of(offers=[HOURLY, AHEAD], workload={"rate": "10/s"}), empty)
+    table, summary = empty.table("cost"), empty.decision
     assert summary["recommended"] == "ahead" and "ahead: It cannot be cancelled." in summary["warnings"]
     assert list(table["price_basis"]) == ["reservation", "rental"]
     assert list(table["usd_per_month"]) == approx([2 * 500, 2 * 730])

@@ -21,6 +21,8 @@ from evalkit.stages.cost.capacity.engines import (
 from evalkit.stages.cost.capacity.fitting import one_stream
 from tests.cost.runs import ENCODER, serve, step_cost_s, study_of, write_run
 
+pytestmark = pytest.mark.slow
+
 COUNT = 200_000
 
 

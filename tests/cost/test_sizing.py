@@ -7,6 +7,8 @@ from evalkit.stages import cost
 from evalkit.stages.cost.capacity import sizing
 from tests.cost.runs import ENCODER, SMALL, decided, serve, step_cost_s, study_of, write_log, write_run
 
+pytestmark = pytest.mark.slow
+
 ONE = ["q8_0"]
 ALONE_S = serve([0.0], [128], [32], step_cost_s)[1][0]
 

@@ -8,6 +8,10 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 TEXT = b"Words from the Hub.\n"
 SCRIPT = """
 import json, sys

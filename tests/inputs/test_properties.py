@@ -19,6 +19,8 @@ from evalkit.inputs.logs import read_log
 from evalkit.inputs.table import parse_table
 from evalkit.inputs.traffic import summarize
 
+pytestmark = pytest.mark.slow
+
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck)
 )

@@ -20,6 +20,8 @@ from tests import ggufs
 from tests.hub import Hub
 from tests.steps import DOCS, figure, notes, take
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shards(tiny_gguf, tmp_path_factory):

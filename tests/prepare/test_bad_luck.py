@@ -10,6 +10,8 @@ from evalkit.core.files import file_sha256
 from evalkit.runtimes import worker
 from evalkit.study import build_study
 
+pytestmark = pytest.mark.slow
+
 # Writes through numpy, as llama.cpp's converter does, without the seconds that it takes to import torch.
 CONVERTER = "import numpy, sys; numpy.fromfile({!r}, 'u1').tofile(sys.argv[sys.argv.index('--outfile') + 1])"
 

@@ -15,6 +15,8 @@ from tests import tiny
 from tests.mock_server import MockServer
 from tests.steps import DOCS, figure, notes, take
 
+pytestmark = pytest.mark.slow
+
 TRIAGE = {"name": "triage", "kind": "choice", "path": "builtin:support-triage"}
 
 

@@ -28,6 +28,8 @@ from tests.report.pages import words
 from tests.steps import figure, take
 from tests.toy_runtime import TEXT
 
+pytestmark = pytest.mark.slow
+
 PAIRS, MISLABELLED = 200, 40
 STUDY = {
     "reference": "toy16",

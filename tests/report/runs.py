@@ -1,16 +1,17 @@
 """Run folders for the report: made-up measurements, under the real gates and the real cost stage."""
 
 from dataclasses import asdict
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
-from evalkit.core.stats import quantile_interval
 from evalkit.run import Note, Run
 from evalkit.stages.cost import run_stage
+from evalkit.stages.prepare.stage import variant_row
 from evalkit.stages.quality.gates import verdicts_of
 from evalkit.study import build_study
-from tests.cost.runs import ENCODER, SMALL, timed
+from tests.cost.runs import ENCODER, SMALL, stage_rows, swept, timed, write_rows
 
 PROMPT = "SECRET-PROMPT <script>window.hacked = 1</script> costs $5 or $6, *now* | later"
 ANSWER = "SECRET-ANSWER <img src=x onerror='window.hacked = 1'>"
@@ -81,97 +82,56 @@ def _items(loss):
     )  # fmt: skip
 
 
-def _speed(slower, size_bytes, requests, embeds, sweeps):
-    def row(scenario, metric, value, **settings):
-        ends = {"value": value, "low": 0.93 * value, "high": 1.08 * value}
-        return {"scenario": scenario, "metric": metric, **ends, "n": 3, "threads": 2, **settings}
-
+def _sweeps(slower, embeds):
     phases = {"prefill_tokens_per_s": 240 / slower} | ({} if embeds else {"decode_tokens_per_s": 60 / slower})
-    rows = [
-        row("cold_start", "cold_start_s", 1 + size_bytes / 2e8),
-        row("bulk", "peak_memory_bytes", size_bytes + 1e8),
-        row("bulk", "requests_per_s", 2.4 / slower),
-        *(row("single", metric, 2 * rate) for metric, rate in phases.items()),
-    ]
-    for scenario, own in requests.groupby("scenario"):
-        for metric in ("latency_ms_p50", "latency_ms_p95", "ttft_ms_p50"):
-            figure = quantile_interval(own[metric[:-4]].to_numpy(), int(metric[-2:]) / 100)._asdict()
-            rows.append(
-                row(scenario, metric, 0, offered_rps=own["offered_rps"].mean()) | figure | {"n": len(own)}
-            )
-    for count in (1, 2, 4, 8) if sweeps else ():
+    for count in (1, 2, 4, 8):
         gain = count**0.5
-        rows += [row("thread_sweep", metric, rate * gain, threads=count) for metric, rate in phases.items()]
+        yield from (
+            swept("thread_sweep", metric, rate * gain, threads=count) for metric, rate in phases.items()
+        )
         for scenario, setting in [("concurrency_sweep", "concurrency"), ("batch_sweep", "batch_size")][
             : 1 + embeds
         ]:
-            rows.append(row(scenario, "requests_per_s", gain / slower, **{setting: count}))
-            rows.append(row(scenario, "latency_ms_p50", 1000 * slower * gain, **{setting: count}))
+            yield swept(scenario, "requests_per_s", gain / slower, **{setting: count})
+            yield swept(scenario, "latency_ms_p50", 1000 * slower * gain, **{setting: count})
         if embeds:
-            rows.append(
-                row("wait_sweep", "latency_ms_p50", 90 * slower + count, batch_wait_ms=5 * (count - 1))
-            )
-    return pd.DataFrame(rows).assign(evidence="measured")
+            yield swept("wait_sweep", "latency_ms_p50", 90 * slower + count, batch_wait_ms=5 * (count - 1))
+
+
+def _rows(study, variant, shape, slower, size_bytes, loss):
+    embeds = not shape.kind.decodes
+    measurement = timed((0.97, 1.0, 1.03), not embeds, slower, size_bytes, cold_start_s=1 + size_bytes / 2e8)
+    measurement.state.threads = (3, 2)
+    for ending in measurement.endings:
+        ending.facts["step_tokens"] = 1024
+    own = stage_rows(study, variant, shape, size_bytes or None, measurement)
+    own["variants"][0]["bits_per_weight"] = 8 * size_bytes / shape.parameters or None
+    own["speed"] += _sweeps(slower, embeds) if study.speed.sweeps else ()
+    columns = ["set", "metric", "value", "low", "high", "n", "delta", "delta_low", "delta_high"]
+    quality = [dict(zip(columns, figures, strict=False)) for figures in _quality(loss, embeds)]
+    return own | {"quality": quality, "items": _items(loss)}
 
 
 def _measure(run, study, measured, machines, shape, lost):
-    embeds, tables, entries = shape.task == "embed", {}, {}
-    steps, requests = timed((0.97, 1.0, 1.03), not embeds)
-    for machine, pace in machines.items():
-        for variant in study.variants:
-            slower, size_bytes, loss = measured[variant.name]
-            slower *= pace
-            status, error = lost.get(variant.name, ("ok", None))
-            row = {
-                "model": variant.model or study.model,
+    rows, entries = {}, {}
+    for (machine, pace), given in product(machines.items(), study.variants):
+        variant = given.model_copy(update={"model": given.model or study.model, "device": "cpu"})
+        if variant.name in lost:
+            failure = dict(zip(("status", "error"), lost[variant.name], strict=True))
+            rows[variant.name, machine] = {"variants": [variant_row(variant, machine, shape.kind) | failure]}
+            continue
+        slower, size_bytes, loss = measured[variant.name]
+        rows[variant.name, machine] = _rows(study, variant, shape, slower * pace, size_bytes, loss)
+        if not variant.remote:
+            build = {
                 "runtime": variant.runtime,
-                "precision": variant.precision,
+                "path": f"/models/my {variant.precision}.gguf",
+                "task": shape.task,
             }
-            row |= {"status": status, "error": error, "task": shape.task, "device": "cpu"}
-            own = {"variants": [row]}
-            if not error:
-                times = ("arrival_s", "ttft_ms", "tpot_ms", "latency_ms")
-                slowed = requests.assign(**{name: requests[name] * slower for name in times})
-                slowed["offered_rps"] /= slower
-                engine = {
-                    "task": shape.task,
-                    "device": "cpu",
-                    "policy": "continuous",
-                    "slots": 4,
-                    "context": 512,
-                }
-                engine |= {"max_context": shape.context, "step_tokens": 1024, "batch_wait_s": 0.0}
-                columns = ["set", "metric", "value", "low", "high", "n", "delta", "delta_low", "delta_high"]
-                own |= {
-                    "quality": [
-                        dict(zip(columns, figures, strict=False)) for figures in _quality(loss, embeds)
-                    ],
-                    "items": _items(loss),
-                    "speed": _speed(slower, size_bytes, slowed, embeds, study.speed.sweeps),
-                    "requests": slowed,
-                    "steps": steps.assign(duration_s=steps["duration_s"] * slower),
-                    "engines": [engine | {"threads": 2, "prefill_threads": 3}],
-                }
-            if not (error or variant.endpoint):
-                row |= {"size_bytes": size_bytes, "bits_per_weight": 8 * size_bytes / shape.parameters}
-                build = {
-                    "runtime": variant.runtime,
-                    "path": f"/models/my {variant.precision}.gguf",
-                    "task": shape.task,
-                }
-                build |= {
-                    "kv_cache": "f16",
-                    "gpu_layers": None,
-                    "encoder": {"pooling": "lasttoken"} if embeds else None,
-                }
-                entries[variant.name] = {"build": build, "sha256": "ab" * 32}
-            for name, rows in own.items():
-                tables.setdefault(name, []).append(
-                    pd.DataFrame(rows).assign(variant=variant.name, machine=machine)
-                )
-    for name, parts in tables.items():
-        write = run.write_table if name in ("variants", "quality", "speed") else run.write_records
-        write(name, pd.concat(parts, ignore_index=True))
+            build |= {"kv_cache": "f16", "gpu_layers": None}
+            build["encoder"] = None if shape.kind.decodes else {"pooling": "lasttoken"}
+            entries[variant.name] = {"build": build, "sha256": "ab" * 32}
+    write_rows(run, rows)
     hardware = {"cpu": "Test CPU", "cores": 2, "ram_bytes": 8 * 10**9, "gpu": None, "gpu_memory_bytes": None}
     run.update_manifest(
         variants=entries,

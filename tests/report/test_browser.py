@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.slow
+
 DESK, PHONE = {"width": 1280, "height": 800}, {"width": 360, "height": 740}
 
 

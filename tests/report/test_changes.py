@@ -10,6 +10,8 @@ from evalkit.study import stored_study
 from tests.report.pages import words
 from tests.report.runs import ANSWER, PROMPT
 
+pytestmark = pytest.mark.slow
+
 
 def page_with(run, overrides=None):
     report = Report(stored_study(run, overrides or {}), run)

@@ -18,6 +18,8 @@ from evalkit.stages.cost import what_if
 from evalkit.study import stored_study
 from tests.report.runs import HOSTILE
 
+pytestmark = pytest.mark.slow
+
 
 def chart_of(run, name):
     return CHARTS[name](ReportData(run.study, run))
@@ -63,7 +65,7 @@ def test_a_phone_chart_keeps_its_verdicts(run_of, name, verdicts):
 def test_a_variant_has_one_colour_in_every_chart(run_of):
     run = run_of("failures")
     bar = run.figure("sizes").axes[0].patches[1].get_facecolor()
-    lines = run.figure("cost_against_traffic").axes[0].lines
+    _today, *lines = run.figure("cost_against_traffic").axes[0].lines
     dots = [line for line in run.figure("quality").axes[0].lines if line.get_marker() == marker(1)]
     assert run.decision["recommended"] == "q8_0@vps"
     assert {to_hex(bar), to_hex(lines[0].get_color()), to_hex(dots[0].get_color())} == {colour(1)}

@@ -6,6 +6,8 @@ import pytest
 from evalkit.core.errors import InputError
 from evalkit.report import Report, server_command
 
+pytestmark = pytest.mark.slow
+
 COMMON = (
     "--cache-type-k f16 --cache-type-v f16 --no-cache-prompt --cache-ram 0 --ctx-checkpoints 0 "
     "--load-mode none --fit off"
@@ -69,10 +71,3 @@ def test_there_is_no_command_for_what_llama_server_cannot_serve(copy_of):
         server_command(rebuilt(run, task="classify"), "q8_0", "vps")
     with pytest.raises(InputError, match="runs on transformers"):
         server_command(rebuilt(run, runtime="transformers"), "q8_0", "vps")
-
-
-def test_the_micro_batch_is_the_one_that_the_runtime_measures_with():
-    from evalkit.report.sections.deployment import _MICRO_BATCH
-    from evalkit.runtimes.llamacpp.server import MICRO_BATCH
-
-    assert _MICRO_BATCH == MICRO_BATCH

@@ -18,6 +18,8 @@ from evalkit.workflows.explore import Explorer, newest_run
 from tests.commands import until
 from tests.report.runs import PROMPT
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "explore.ipynb"
 PATIENCE_S = 90
 

@@ -12,6 +12,8 @@ from evalkit.report.page import CHARTS
 from evalkit.run import Note, Run
 from tests.report.pages import redecided, shown, words
 
+pytestmark = pytest.mark.slow
+
 T4 = {"name": "t4", "variant": "q8_0", "price": "5/month", "capacity": "20/s"}
 
 

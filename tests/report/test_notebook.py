@@ -15,6 +15,8 @@ from evalkit.report.markup import KERNEL_MARK
 from evalkit.report.page import SECTIONS
 from evalkit.run import SETTLED_VARIABLE
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "05_report.ipynb"
 OWN_CODE = """import sys
 print("own <output>")

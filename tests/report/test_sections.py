@@ -20,6 +20,8 @@ from evalkit.study import stored_study
 from tests.report.pages import redecided, shown, words
 from tests.report.runs import CASES, HOSTILE, PROMPT, USUAL, write_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_kind_of_run_gets_a_whole_page_with_no_raw_blanks(report_of, page_of, case):
@@ -151,7 +153,9 @@ def test_each_candidate_has_its_verdict_and_reason_and_a_lost_one_no_cost(run_of
 
 def test_a_merged_run_keeps_each_machines_figures_apart(page_of):
     page = page_of("two machines")
-    assert "q8_0@big serves the most, at 8" in words(page.find(id="throughput"))
+    assert "q8_0@big serves the most, at 10.6 requests a second, and f16@vps the fewest, at 1.60" in words(
+        page.find(id="throughput")
+    )
     assert [words(name) for name in page.select("#materials dt")] == ["vps", "big"]
 
 

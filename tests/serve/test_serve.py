@@ -25,6 +25,8 @@ from evalkit.workflows.serve.replica import QUEUE_PER_SLOT
 from tests.commands import EVALKIT, has_ended, until
 from tests.measured import copy_of_run, measure
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
 

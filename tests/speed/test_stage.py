@@ -20,6 +20,8 @@ from tests.mock_server import MockServer
 from tests.runtimes.test_engine import Sleeper
 from tests.steps import DOCS, figure, notes, take, unused_port
 
+pytestmark = pytest.mark.slow
+
 WORKLOAD = {"rate": "20/s", "peak": "40/s", "input_tokens": 24, "output_tokens": 6}
 
 

@@ -7,6 +7,8 @@ from benchmarks.interval_coverage import CASES, SIZES, TOKENS, queue_case, simul
 from evalkit.core.stats import proportion_interval, repeat_interval
 from evalkit.tasks.text import Perplexity
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_intervals_cover_and_a_variant_at_the_margin_seldom_passes(case):

@@ -15,6 +15,8 @@ from tests import mock_server
 from tests.commands import has_ended, until
 from tests.steps import unused_port
 
+pytestmark = pytest.mark.slow
+
 # A server that has a child, ignores SIGTERM, and answers 503 for its first three requests.
 STUBBORN = """
 import http.server, signal, subprocess, sys
