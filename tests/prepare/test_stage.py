@@ -1,3 +1,5 @@
+import math
+
 import gguf
 import pytest
 
@@ -113,7 +115,7 @@ def test_the_default_reference_is_the_most_precise_form_that_fits(
 ):
     source = defaults.describe(str(tiny_model))
     room = defaults.scoring_bytes(Variant.model_validate("q8_0"), source) + 1
-    monkeypatch.setattr(host, "memory_bytes", lambda: room / USABLE_MEMORY)
+    monkeypatch.setattr(host, "memory_bytes", lambda: math.ceil(room / USABLE_MEMORY))
     study = {"model": str(tiny_model), "variants": ["fp32", "q4_0"], "sets": [DOCS]}
     assert defaults.resolve(build_study(study)).study.reference == "q8_0"
     run = take(tmp_path, "quantize", **study)

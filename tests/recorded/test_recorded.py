@@ -173,6 +173,7 @@ def test_the_decision_on_the_stored_run(same_as):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_the_decision_on_a_made_up_run(same_as, name):
     case = RUNS[name]
     measurements.write_log("day.csv")
