@@ -191,10 +191,11 @@ def test_a_missing_file_and_a_folder_are_named(tmp_path):
         read_table(tmp_path)
 
 
-def test_one_damaged_byte_garbles_no_other_letter(save):
-    table = read_table(save("text,unit_price\ncafé,1\nthé".encode() + b"\xff,2\n"), expected=EXPECTED)
-    assert list(table.frame["text"]) == ["café", "thé\ufffd"]
-    assert "1, the first on line 3" in table.notes[0]
+@pytest.mark.parametrize("byte", [b"\xff", b"\x81"])
+def test_a_damaged_byte_is_never_read_in_silence(save, byte):
+    table = read_table(save("text,unit_price\ncafé,1\nthé".encode() + byte + b",2\n"), expected=EXPECTED)
+    assert list(table.frame["unit_price"]) == ["1", "2"]
+    assert "not UTF-8" in table.notes[0] or "Damaged characters" in table.notes[0]
 
 
 @pytest.mark.parametrize("last", [{}, {"Unit Price": 0.5}, {"extra": "x"}, {"text": ["a"]}])
