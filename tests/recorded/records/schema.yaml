@@ -2,18 +2,18 @@ $defs:
   Availability:
     additionalProperties: false
     properties:
-      after_failure: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      recovery: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      spares: '{anyOf: [{maximum: 1000, minimum: 0, type: integer}, {type: null}]}'
+      after_failure: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: The share of the peak to carry with one machine down.}'
+      recovery: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time to recover, judged by the failover drill or else the cold start.}'
+      spares: '{anyOf: [{maximum: 1000, minimum: 0, type: integer}, {type: null}], description: Machines to pay for on top of those needed. Default: 0.}'
     title: Availability
     type: object
   Bulk:
     additionalProperties: false
     description: A job of `items` requests that must be done within `deadline`, once in `every`.
     properties:
-      deadline: '{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}'
-      every: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      items: '{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}'
+      deadline: '{anyOf: [{pattern: \\d, type: string}, {const: 0}], description: The time in which the job must finish., examples: [500ms, 2s, 8h]}'
+      every: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: How often the job runs. Default: once a month.}'
+      items: '{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], description: The number of requests in the job., examples: [20k]}'
     required:
     - items
     - deadline
@@ -22,11 +22,11 @@ $defs:
   Gate:
     additionalProperties: false
     properties:
-      at_least: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      at_most: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      metric: '{examples: [accuracy, accuracy_norm, bits_per_byte, bleu, chrf, cosine_to_reference, exact_match, f1, final_number, flip_rate, flips_to_right, flips_to_wrong, kl_divergence, kl_divergence_p99, macro_f1, ndcg_at_10, ndcg_at_10_reference_index, perplexity, recall_at_10, recall_at_100, rouge_l, spearman, top1_agreement, valid_json], type: [string, number]}'
-      set: '{maxLength: 100, minLength: 1, type: [string, number]}'
-      within: '{anyOf: [{anyOf: [{type: number}, {type: [string, number]}, {type: null}]}, {type: null}]}'
+      at_least: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: The lowest acceptable value, whatever the reference scores.}'
+      at_most: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: The highest acceptable value, whatever the reference scores.}'
+      metric: '{description: One of that set''s metrics., examples: [accuracy, accuracy_norm, bits_per_byte, bleu, chrf, cosine_to_reference, exact_match, f1, final_number, flip_rate, flips_to_right, flips_to_wrong, kl_divergence, kl_divergence_p99, macro_f1, ndcg_at_10, ndcg_at_10_reference_index, perplexity, recall_at_10, recall_at_100, rouge_l, spearman, top1_agreement, valid_json], type: [string, number]}'
+      set: '{description: The name of the set that is judged., maxLength: 100, minLength: 1, type: [string, number]}'
+      within: '{anyOf: [{anyOf: [{type: number}, {type: [string, number]}, {type: null}]}, {type: null}], description: How much worse than the reference is acceptable: `0.02` in the metric''s unit, or `2%` of its value.}'
     required:
     - set
     - metric
@@ -36,54 +36,54 @@ $defs:
     additionalProperties: false
     description: The machine that this run measures.
     properties:
-      assume: '{anyOf: [{items: {anyOf: [{enum: [quality, memory, latency, availability]}, {pattern: ^([qQ][uU][aA][lL][iI][tT][yY]|[mM][eE][mM][oO][rR][yY]|[lL][aA][tT][eE][nN][cC][yY]|[aA][vV][aA][iI][lL][aA][bB][iI][lL][iI][tT][yY])$, type: string}]}, type: array}, {type: null}]}'
-      billing_step: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      catalog: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      cold_start: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      cpu_baseline: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      date: '{anyOf: [{format: date, type: string}, {type: null}]}'
-      gpu: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      gpu_memory: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}]}'
-      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}]}'
-      memory_bandwidth: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [936GB/s]}, {type: null}]}'
-      name: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}]}'
-      owned: '{anyOf: [{$ref: #/$defs/Owned}, {type: null}]}'
-      price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}]}'
-      ram: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}]}'
-      scale_to_zero: '{anyOf: [{$ref: #/$defs/ScaleToZero}, {type: null}]}'
-      share: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      source: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      spot: '{anyOf: [{type: boolean}, {type: null}]}'
-      tflops: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}]}'
-      vcpus: '{anyOf: [{exclusiveMinimum: 0, maximum: 4096, type: number}, {type: null}]}'
+      assume: '{anyOf: [{items: {anyOf: [{enum: [quality, memory, latency, availability]}, {pattern: ^([qQ][uU][aA][lL][iI][tT][yY]|[mM][eE][mM][oO][rR][yY]|[lL][aA][tT][eE][nN][cC][yY]|[aA][vV][aA][iI][lL][aA][bB][iI][lL][iI][tT][yY])$, type: string}]}, type: array}, {type: null}], description: Gates to take on trust where nothing was measured: `quality`, `memory`, `latency`, `availability`.}'
+      billing_step: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The unit that running time is rounded up to, such as `1h`.}'
+      catalog: '{anyOf: [{type: [string, number]}, {type: null}], description: An id in a price list, which fills in the keys that you leave out.}'
+      cold_start: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The time that a stopped machine takes to answer again. Default: as measured there.}'
+      cpu_baseline: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: The share of its CPU that a burstable plan sustains, such as `20%`.}'
+      date: '{anyOf: [{format: date, type: string}, {type: null}], description: When the price was quoted, such as `2025-03-14`.}'
+      gpu: '{anyOf: [{type: [string, number]}, {type: null}], description: The GPU''s model, such as `T4` or `RTX 4090`.}'
+      gpu_memory: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: One GPU''s memory, such as `24GB`. Default: that of `gpu`.}'
+      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: The number of GPUs. Each runs one replica. Default: 1.}'
+      memory_bandwidth: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [936GB/s]}, {type: null}], description: Its memory bandwidth, such as `936GB/s`. Default: that of `gpu`.}'
+      name: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: Its name in the results. Default: `local` for `machine`; an offer''s `catalog`.}'
+      owned: '{anyOf: [{$ref: #/$defs/Owned}, {type: null}], description: The costs of a machine that you buy, in place of `price`.}'
+      price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}], description: The rent for one machine, such as `20/month` or `0.526/hour`.}'
+      ram: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: Its memory, such as `8GB`.}'
+      scale_to_zero: '{anyOf: [{$ref: #/$defs/ScaleToZero}, {type: null}], description: Stops the machine, and its bill, while it is idle.}'
+      share: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: Pays for, and uses, only this part of a machine''s time. Its `ram` counts whole.}'
+      source: '{anyOf: [{type: [string, number]}, {type: null}], description: Where the price came from, for the report.}'
+      spot: '{anyOf: [{type: boolean}, {type: null}], description: Takes the list''s spot price. Bulk jobs only; lost work is not priced. Default: false.}'
+      tflops: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}], description: One GPU''s dense fp16 TFLOPS. Default: that of `gpu`.}'
+      vcpus: '{anyOf: [{exclusiveMinimum: 0, maximum: 4096, type: number}, {type: null}], description: The number of virtual CPUs.}'
     title: Machine
     type: object
   NodeKind:
     additionalProperties: false
     description: A priced machine. Only `evalkit run --ray` reads these, and the first then stands for `machine`.
     properties:
-      assume: '{anyOf: [{items: {anyOf: [{enum: [quality, memory, latency, availability]}, {pattern: ^([qQ][uU][aA][lL][iI][tT][yY]|[mM][eE][mM][oO][rR][yY]|[lL][aA][tT][eE][nN][cC][yY]|[aA][vV][aA][iI][lL][aA][bB][iI][lL][iI][tT][yY])$, type: string}]}, type: array}, {type: null}]}'
-      billing_step: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      catalog: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      cold_start: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      cpu_baseline: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      date: '{anyOf: [{format: date, type: string}, {type: null}]}'
-      device: '{anyOf: [{anyOf: [{enum: [cpu, cuda, metal]}, {pattern: ^([cC][pP][uU]|[cC][uU][dD][aA]|[mM][eE][tT][aA][lL])$, type: string}]}, {type: null}]}'
-      gpu: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      gpu_memory: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}]}'
-      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}]}'
-      memory_bandwidth: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [936GB/s]}, {type: null}]}'
-      name: '{maxLength: 100, minLength: 1, type: [string, number]}'
-      owned: '{anyOf: [{$ref: #/$defs/Owned}, {type: null}]}'
-      price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}]}'
-      ram: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}]}'
-      resource: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}]}'
-      scale_to_zero: '{anyOf: [{$ref: #/$defs/ScaleToZero}, {type: null}]}'
-      share: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      source: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      spot: '{anyOf: [{type: boolean}, {type: null}]}'
-      tflops: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}]}'
-      vcpus: '{anyOf: [{exclusiveMinimum: 0, maximum: 4096, type: number}, {type: null}]}'
+      assume: '{anyOf: [{items: {anyOf: [{enum: [quality, memory, latency, availability]}, {pattern: ^([qQ][uU][aA][lL][iI][tT][yY]|[mM][eE][mM][oO][rR][yY]|[lL][aA][tT][eE][nN][cC][yY]|[aA][vV][aA][iI][lL][aA][bB][iI][lL][iI][tT][yY])$, type: string}]}, type: array}, {type: null}], description: Gates to take on trust where nothing was measured: `quality`, `memory`, `latency`, `availability`.}'
+      billing_step: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The unit that running time is rounded up to, such as `1h`.}'
+      catalog: '{anyOf: [{type: [string, number]}, {type: null}], description: An id in a price list, which fills in the keys that you leave out.}'
+      cold_start: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The time that a stopped machine takes to answer again. Default: as measured there.}'
+      cpu_baseline: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: The share of its CPU that a burstable plan sustains, such as `20%`.}'
+      date: '{anyOf: [{format: date, type: string}, {type: null}], description: When the price was quoted, such as `2025-03-14`.}'
+      device: '{anyOf: [{anyOf: [{enum: [cpu, cuda, metal]}, {pattern: ^([cC][pP][uU]|[cC][uU][dD][aA]|[mM][eE][tT][aA][lL])$, type: string}]}, {type: null}], description: Takes the place of the study''s `device` on these nodes. Default: the study''s.}'
+      gpu: '{anyOf: [{type: [string, number]}, {type: null}], description: The GPU''s model, such as `T4` or `RTX 4090`.}'
+      gpu_memory: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: One GPU''s memory, such as `24GB`. Default: that of `gpu`.}'
+      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: The number of GPUs. Each runs one replica. Default: 1.}'
+      memory_bandwidth: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [936GB/s]}, {type: null}], description: Its memory bandwidth, such as `936GB/s`. Default: that of `gpu`.}'
+      name: '{description: The kind''s name as a machine in the results., maxLength: 100, minLength: 1, type: [string, number]}'
+      owned: '{anyOf: [{$ref: #/$defs/Owned}, {type: null}], description: The costs of a machine that you buy, in place of `price`.}'
+      price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}], description: The rent for one machine, such as `20/month` or `0.526/hour`.}'
+      ram: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: Its memory, such as `8GB`.}'
+      resource: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: The Ray resource that marks nodes of this kind. Default: the name.}'
+      scale_to_zero: '{anyOf: [{$ref: #/$defs/ScaleToZero}, {type: null}], description: Stops the machine, and its bill, while it is idle.}'
+      share: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: Pays for, and uses, only this part of a machine''s time. Its `ram` counts whole.}'
+      source: '{anyOf: [{type: [string, number]}, {type: null}], description: Where the price came from, for the report.}'
+      spot: '{anyOf: [{type: boolean}, {type: null}], description: Takes the list''s spot price. Bulk jobs only; lost work is not priced. Default: false.}'
+      tflops: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}], description: One GPU''s dense fp16 TFLOPS. Default: that of `gpu`.}'
+      vcpus: '{anyOf: [{exclusiveMinimum: 0, maximum: 4096, type: number}, {type: null}], description: The number of virtual CPUs.}'
     required:
     - name
     title: NodeKind
@@ -91,45 +91,45 @@ $defs:
   Offer:
     additionalProperties: false
     properties:
-      assume: '{anyOf: [{items: {anyOf: [{enum: [quality, memory, latency, availability]}, {pattern: ^([qQ][uU][aA][lL][iI][tT][yY]|[mM][eE][mM][oO][rR][yY]|[lL][aA][tT][eE][nN][cC][yY]|[aA][vV][aA][iI][lL][aA][bB][iI][lL][iI][tT][yY])$, type: string}]}, type: array}, {type: null}]}'
-      billing_step: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      capacity: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [2/s, 30/min, 10k/day]}, {type: null}]}'
-      catalog: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      cold_start: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      cpu_baseline: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      date: '{anyOf: [{format: date, type: string}, {type: null}]}'
-      gpu: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      gpu_memory: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}]}'
-      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}]}'
-      input_price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [0.15/Mtok]}, {type: null}]}'
-      llama_bench: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}]}'
-      memory_bandwidth: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [936GB/s]}, {type: null}]}'
-      name: '{maxLength: 100, minLength: 1, type: [string, number]}'
-      output_price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [0.15/Mtok]}, {type: null}]}'
-      owned: '{anyOf: [{$ref: #/$defs/Owned}, {type: null}]}'
-      price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}]}'
-      ram: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}]}'
-      scale_to_zero: '{anyOf: [{$ref: #/$defs/ScaleToZero}, {type: null}]}'
-      share: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      source: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      spot: '{anyOf: [{type: boolean}, {type: null}]}'
-      tflops: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}]}'
-      variant: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}]}'
-      vcpus: '{anyOf: [{exclusiveMinimum: 0, maximum: 4096, type: number}, {type: null}]}'
+      assume: '{anyOf: [{items: {anyOf: [{enum: [quality, memory, latency, availability]}, {pattern: ^([qQ][uU][aA][lL][iI][tT][yY]|[mM][eE][mM][oO][rR][yY]|[lL][aA][tT][eE][nN][cC][yY]|[aA][vV][aA][iI][lL][aA][bB][iI][lL][iI][tT][yY])$, type: string}]}, type: array}, {type: null}], description: Gates to take on trust where nothing was measured: `quality`, `memory`, `latency`, `availability`.}'
+      billing_step: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The unit that running time is rounded up to, such as `1h`.}'
+      capacity: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [2/s, 30/min, 10k/day]}, {type: null}], description: The rate that one machine sustains, if you know it, such as `20/s`.}'
+      catalog: '{anyOf: [{type: [string, number]}, {type: null}], description: An id in a price list, which fills in the keys that you leave out.}'
+      cold_start: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The time that a stopped machine takes to answer again. Default: as measured there.}'
+      cpu_baseline: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: The share of its CPU that a burstable plan sustains, such as `20%`.}'
+      date: '{anyOf: [{format: date, type: string}, {type: null}], description: When the price was quoted, such as `2025-03-14`.}'
+      gpu: '{anyOf: [{type: [string, number]}, {type: null}], description: The GPU''s model, such as `T4` or `RTX 4090`.}'
+      gpu_memory: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: One GPU''s memory, such as `24GB`. Default: that of `gpu`.}'
+      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: The number of GPUs. Each runs one replica. Default: 1.}'
+      input_price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [0.15/Mtok]}, {type: null}], description: A hosted API''s price for prompt tokens, such as `0.15/Mtok`.}'
+      llama_bench: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A file from `llama-bench -o json` on that machine. It times one stream.}'
+      memory_bandwidth: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [936GB/s]}, {type: null}], description: Its memory bandwidth, such as `936GB/s`. Default: that of `gpu`.}'
+      name: '{description: Its name in the results. Default: `local` for `machine`; an offer''s `catalog`., maxLength: 100, minLength: 1, type: [string, number]}'
+      output_price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [0.15/Mtok]}, {type: null}], description: A hosted API''s price for answer tokens.}'
+      owned: '{anyOf: [{$ref: #/$defs/Owned}, {type: null}], description: The costs of a machine that you buy, in place of `price`.}'
+      price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}], description: The rent for one machine, such as `20/month` or `0.526/hour`.}'
+      ram: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: Its memory, such as `8GB`.}'
+      scale_to_zero: '{anyOf: [{$ref: #/$defs/ScaleToZero}, {type: null}], description: Stops the machine, and its bill, while it is idle.}'
+      share: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: Pays for, and uses, only this part of a machine''s time. Its `ram` counts whole.}'
+      source: '{anyOf: [{type: [string, number]}, {type: null}], description: Where the price came from, for the report.}'
+      spot: '{anyOf: [{type: boolean}, {type: null}], description: Takes the list''s spot price. Bulk jobs only; lost work is not priced. Default: false.}'
+      tflops: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}], description: One GPU''s dense fp16 TFLOPS. Default: that of `gpu`.}'
+      variant: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: The variant that the offer serves. Default: each one that evalkit loads, on hardware.}'
+      vcpus: '{anyOf: [{exclusiveMinimum: 0, maximum: 4096, type: number}, {type: null}], description: The number of virtual CPUs.}'
     title: Offer
     type: object
   Owned:
     additionalProperties: false
     description: A machine that is bought. Engineering time is for the whole fleet, and the rest for each machine.
     properties:
-      cooling: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {exclusiveMaximum: 1, minimum: 0, type: number}], examples: [20%]}, {type: null}]}'
-      energy_price: '{anyOf: [{anyOf: [{maxItems: 2, minItems: 2, prefixItems: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [$12k]}, {anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [$12k]}], type: array}, {anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [$12k]}]}, {type: null}]}'
-      engineering: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}]}'
-      purchase: '{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [$12k]}'
-      replace_after: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      software: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}]}'
-      support: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}]}'
-      watts: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}]}'
+      cooling: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {exclusiveMaximum: 1, minimum: 0, type: number}], examples: [20%]}, {type: null}], description: Power for cooling, on top of the machine''s own, such as `40%`. Default: 0.}'
+      energy_price: '{anyOf: [{anyOf: [{maxItems: 2, minItems: 2, prefixItems: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [$12k]}, {anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [$12k]}], type: array}, {anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [$12k]}]}, {type: null}], description: US dollars per kWh, or a range such as `[0.10, 0.30]`.}'
+      engineering: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}], description: Staff cost for the whole fleet. Default: 0.}'
+      purchase: '{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], description: The price of one machine, in US dollars., examples: [$12k]}'
+      replace_after: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: How long a machine lasts until it is bought again. Default: 3 years.}'
+      software: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}], description: Software for each machine. Default: 0.}'
+      support: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}], description: Support for each machine, such as `50/month`. Default: 0.}'
+      watts: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}], description: One machine''s power. It needs `energy_price`.}'
     required:
     - purchase
     title: Owned
@@ -137,13 +137,13 @@ $defs:
   ReportSettings:
     additionalProperties: false
     properties:
-      texts: '{anyOf: [{type: boolean}, {type: null}]}'
+      texts: '{anyOf: [{type: boolean}, {type: null}], description: False leaves out your prompts and the answers. Default: true.}'
     title: ReportSettings
     type: object
   ScaleToZero:
     additionalProperties: false
     properties:
-      idle: '{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}'
+      idle: '{anyOf: [{pattern: \\d, type: string}, {const: 0}], description: How long the machine stays up after its last request., examples: [500ms, 2s, 8h]}'
     required:
     - idle
     title: ScaleToZero
@@ -151,22 +151,22 @@ $defs:
   SetSpec:
     additionalProperties: false
     properties:
-      answer_base: '{anyOf: [{enum: [0, 1], type: integer}, {type: null}]}'
-      chat: '{anyOf: [{type: boolean}, {type: null}]}'
-      columns: '{anyOf: [{additionalProperties: {type: [string, number]}, type: object}, {type: null}]}'
-      few_shot: '{anyOf: [{minimum: 0, type: integer}, {type: null}]}'
-      kind: '{anyOf: [{enum: [text, choice, generate, classify, similarity, retrieval]}, {pattern: ^([tT][eE][xX][tT]|[cC][hH][oO][iI][cC][eE]|[gG][eE][nN][eE][rR][aA][tT][eE]|[cC][lL][aA][sS][sS][iI][fF][yY]|[sS][iI][mM][iI][lL][aA][rR][iI][tT][yY]|[rR][eE][tT][rR][iI][eE][vV][aA][lL])$, type: string}]}'
-      labels: '{anyOf: [{additionalProperties: {type: [string, number]}, type: object}, {type: null}]}'
-      limit: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}]}'
-      max_tokens: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}]}'
-      metrics: '{anyOf: [{items: {type: [string, number]}, minItems: 1, type: array}, {type: null}]}'
-      name: '{maxLength: 100, minLength: 1, type: [string, number]}'
-      order: '{anyOf: [{anyOf: [{enum: [shuffle, file]}, {pattern: ^([sS][hH][uU][fF][fF][lL][eE]|[fF][iI][lL][eE])$, type: string}]}, {type: null}]}'
-      path: '{minLength: 1, type: [string, number]}'
-      stop: '{anyOf: [{items: {minLength: 1, type: [string, number]}, type: array}, {type: null}]}'
-      system: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      template: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      window: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}]}'
+      answer_base: '{anyOf: [{enum: [0, 1], type: integer}, {type: null}], description: Whether a `choice` set''s answers count from 0 or 1, where both would fit.}'
+      chat: '{anyOf: [{type: boolean}, {type: null}], description: Whether prompts go through the model''s chat template, if it has one. Default: true only for `generate`.}'
+      columns: '{anyOf: [{additionalProperties: {type: [string, number]}, type: object}, {type: null}], description: Your file''s names for the columns, such as `{text: Message}`.}'
+      few_shot: '{anyOf: [{minimum: 0, type: integer}, {type: null}], description: How many solved examples go before each prompt. Default: 0.}'
+      kind: '{anyOf: [{enum: [text, choice, generate, classify, similarity, retrieval]}, {pattern: ^([tT][eE][xX][tT]|[cC][hH][oO][iI][cC][eE]|[gG][eE][nN][eE][rR][aA][tT][eE]|[cC][lL][aA][sS][sS][iI][fF][yY]|[sS][iI][mM][iI][lL][aA][rR][iI][tT][yY]|[rR][eE][tT][rR][iI][eE][vV][aA][lL])$, type: string}], description: The task: `text`, `choice`, `generate`, `classify`, `similarity` or `retrieval`.}'
+      labels: '{anyOf: [{additionalProperties: {type: [string, number]}, type: object}, {type: null}], description: The model''s word for each label of a `classify` set, such as `{0: negative, 1: positive}`. Default: the label, with spaces for underscores.}'
+      limit: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}], description: How many items to score; for a language model on a text, how many windows. Default: all.}'
+      max_tokens: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}], description: The longest answer on a `generate` set, reasoning included. Default: 128.}'
+      metrics: '{anyOf: [{items: {type: [string, number]}, minItems: 1, type: array}, {type: null}], description: What a `generate` set is scored by. The first gets the default gate. Default: `[f1, exact_match, rouge_l, chrf]`.}'
+      name: '{description: Its name in gates and results. Default: the file''s name., maxLength: 100, minLength: 1, type: [string, number]}'
+      order: '{anyOf: [{anyOf: [{enum: [shuffle, file]}, {pattern: ^([sS][hH][uU][fF][fF][lL][eE]|[fF][iI][lL][eE])$, type: string}]}, {type: null}], description: Which items come first: `shuffle`, by the study''s `seed`, or `file`. Default: `shuffle`.}'
+      path: '{description: A file or folder, an `hf://` file, or a `builtin:` set., minLength: 1, type: [string, number]}'
+      stop: '{anyOf: [{items: {minLength: 1, type: [string, number]}, type: array}, {type: null}], description: On a `generate` set, an answer ends before the first of these texts: `[\\\n\]`.}'
+      system: '{anyOf: [{type: [string, number]}, {type: null}], description: A system message. Without `chat`, it is plain text before the prompt.}'
+      template: '{anyOf: [{type: [string, number]}, {type: null}], description: The prompt, with `{column}` for a column''s value. Default: by the kind.}'
+      window: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}], description: The tokens in each window of a `text` set. Default: 512.}'
     required:
     - kind
     - path
@@ -175,103 +175,103 @@ $defs:
   Slo:
     additionalProperties: false
     properties:
-      error_rate: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}]}'
-      latency_p50: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      latency_p95: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      latency_p99: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      tpot_p50: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      tpot_p95: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      tpot_p99: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      ttft_p50: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      ttft_p95: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      ttft_p99: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
+      error_rate: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: The share of requests that may fail or be rejected. Default: 1%.}'
+      latency_p50: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time for a whole answer, at that percentile.}'
+      latency_p95: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time for a whole answer, at that percentile.}'
+      latency_p99: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time for a whole answer, at that percentile.}'
+      tpot_p50: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time per output token after the first, at that percentile.}'
+      tpot_p95: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time per output token after the first, at that percentile.}'
+      tpot_p99: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time per output token after the first, at that percentile.}'
+      ttft_p50: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time to first token, at that percentile.}'
+      ttft_p95: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time to first token, at that percentile.}'
+      ttft_p99: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The longest time to first token, at that percentile.}'
     title: Slo
     type: object
   Speed:
     additionalProperties: false
     description: How the speed stage measures, and the engine settings that a deployment would repeat.
     properties:
-      batch_wait: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      budget: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
-      context: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}]}'
-      failover: '{anyOf: [{type: boolean}, {type: null}]}'
-      max_requests: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}]}'
-      slots: '{anyOf: [{exclusiveMinimum: 0, maximum: 256, type: integer}, {type: null}]}'
-      step_tokens: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}]}'
-      sweeps: '{anyOf: [{type: boolean}, {type: null}]}'
-      threads: '{anyOf: [{exclusiveMinimum: 0, maximum: 1024, type: integer}, {type: null}]}'
-      watts: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}]}'
+      batch_wait: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: How long an idle engine waits for a fuller batch. Default: 0.}'
+      budget: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The time for each variant, loading included. A very short one may overrun. Default: `120s`.}'
+      context: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}], description: The most tokens in a request, prompt and answer together. Default: the longest request but for outliers, rounded up to a multiple of 256.}'
+      failover: '{anyOf: [{type: boolean}, {type: null}], description: Kills each launched server under load and times its recovery. Default: false.}'
+      max_requests: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}], description: The most requests in one trial. Default: 2000.}'
+      slots: '{anyOf: [{exclusiveMinimum: 0, maximum: 256, type: integer}, {type: null}], description: How many requests a replica works on at once. Default: 4; 16 for encoders.}'
+      step_tokens: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}], description: The most tokens in one forward pass. Default: 2048.}'
+      sweeps: '{anyOf: [{type: boolean}, {type: null}], description: Whether to try several thread counts, concurrencies and batch sizes. Default: true.}'
+      threads: '{anyOf: [{exclusiveMinimum: 0, maximum: 1024, type: integer}, {type: null}], description: The number of CPU threads. Default: the sweep''s best, or one per core.}'
+      watts: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}], description: The machine''s power under load, used where energy cannot be measured.}'
     title: Speed
     type: object
   Variant:
     additionalProperties: false
     properties:
-      api: '{anyOf: [{enum: [chat, completions], type: string}, {type: null}]}'
-      api_key_env: '{anyOf: [{anyOf: [{type: [string, number]}, {type: null}]}, {type: null}]}'
-      calibration: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}]}'
-      calibration_windows: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}]}'
-      device: '{anyOf: [{anyOf: [{enum: [cpu, cuda, metal]}, {pattern: ^([cC][pP][uU]|[cC][uU][dD][aA]|[mM][eE][tT][aA][lL])$, type: string}]}, {type: null}]}'
-      endpoint: '{anyOf: [{anyOf: [{type: [string, number]}, {type: null}]}, {type: null}]}'
-      extra_body: '{anyOf: [{additionalProperties: true, type: object}, {type: null}]}'
-      gpu_layers: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}]}'
-      imatrix: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}]}'
-      kv_cache: '{anyOf: [{anyOf: [{enum: [f32, f16, bf16, q8_0, q5_1, q5_0, q4_1, q4_0]}, {pattern: ^([fF][33][22]|[fF][11][66]|[bB][fF][11][66]|[qQ][88][-_][00]|[qQ][55][-_][11]|[qQ][55][-_][00]|[qQ][44][-_][11]|[qQ][44][-_][00])$, type: string}]}, {type: null}]}'
-      launch: '{anyOf: [{anyOf: [{items: {type: [string, number]}, minItems: 1, type: array}, {type: null}]}, {type: null}, {type: string}]}'
-      max_spend: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [$12k]}, {type: null}]}'
-      model: '{anyOf: [{type: [string, number]}, {type: null}]}'
-      name: '{maxLength: 100, minLength: 1, type: [string, number]}'
-      precision: '{anyOf: [{anyOf: [{enum: [fp32, bf16, fp16, int8, nf4, f32, f16, q8_0, q6_k, q5_1, q5_0, q5_k_m, q5_k_s, q4_1, q4_0, q4_k_m, q4_k_s, iq4_nl, iq4_xs, q3_k_l, q3_k_m, q3_k_s, iq3_m, iq3_s, iq3_xs, iq3_xxs, q2_k, q2_k_s, iq2_m, iq2_s, iq2_xs, iq2_xxs, iq1_m, iq1_s, tq2_0, tq1_0, mxfp4_moe, q1_0, q2_0, q3_k, q4_k, q5_k, float32, float16, bfloat16]}, {pattern: ^([fF][pP][33][22]|[bB][fF][11][66]|[fF][pP][11][66]|[iI][nN][tT][88]|[nN][fF][44]|[fF][33][22]|[fF][11][66]|[qQ][88][-_][00]|[qQ][66][-_][kK]|[qQ][55][-_][11]|[qQ][55][-_][00]|[qQ][55][-_][kK][-_][mM]|[qQ][55][-_][kK][-_][sS]|[qQ][44][-_][11]|[qQ][44][-_][00]|[qQ][44][-_][kK][-_][mM]|[qQ][44][-_][kK][-_][sS]|[iI][qQ][44][-_][nN][lL]|[iI][qQ][44][-_][xX][sS]|[qQ][33][-_][kK][-_][lL]|[qQ][33][-_][kK][-_][mM]|[qQ][33][-_][kK][-_][sS]|[iI][qQ][33][-_][mM]|[iI][qQ][33][-_][sS]|[iI][qQ][33][-_][xX][sS]|[iI][qQ][33][-_][xX][xX][sS]|[qQ][22][-_][kK]|[qQ][22][-_][kK][-_][sS]|[iI][qQ][22][-_][mM]|[iI][qQ][22][-_][sS]|[iI][qQ][22][-_][xX][sS]|[iI][qQ][22][-_][xX][xX][sS]|[iI][qQ][11][-_][mM]|[iI][qQ][11][-_][sS]|[tT][qQ][22][-_][00]|[tT][qQ][11][-_][00]|[mM][xX][fF][pP][44][-_][mM][oO][eE]|[qQ][11][-_][00]|[qQ][22][-_][00]|[qQ][33][-_][kK]|[qQ][44][-_][kK]|[qQ][55][-_][kK]|[fF][lL][oO][aA][tT][33][22]|[fF][lL][oO][aA][tT][11][66]|[bB][fF][lL][oO][aA][tT][11][66])$, type: string}]}, {type: null}]}'
-      runtime: '{enum: [llama.cpp, transformers, endpoint], type: string}'
-      task: '{anyOf: [{enum: [generate, embed], type: string}, {type: null}]}'
-      timeout: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}]}'
+      api: '{anyOf: [{enum: [chat, completions], type: string}, {type: null}], description: The route that generates answers: `chat` or `completions`. Default: `chat`.}'
+      api_key_env: '{anyOf: [{anyOf: [{type: [string, number]}, {type: null}]}, {type: null}], description: The name of the environment variable that holds the API key.}'
+      calibration: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A text to compute the importance matrix from, on the CPU.}'
+      calibration_windows: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: How many windows of the calibration text are used. Default: 16.}'
+      device: '{anyOf: [{anyOf: [{enum: [cpu, cuda, metal]}, {pattern: ^([cC][pP][uU]|[cC][uU][dD][aA]|[mM][eE][tT][aA][lL])$, type: string}]}, {type: null}], description: Where this variant runs. Default: the study''s.}'
+      endpoint: '{anyOf: [{anyOf: [{type: [string, number]}, {type: null}]}, {type: null}], description: The address of an OpenAI-compatible server, up to and including `/v1`.}'
+      extra_body: '{anyOf: [{additionalProperties: true, type: object}, {type: null}], description: Fields for every request, such as `{reasoning_effort: low}`. They override evalkit''s own.}'
+      gpu_layers: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: How many layers go on the GPU. The output layer counts as one. Default: all.}'
+      imatrix: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: An importance matrix from llama-imatrix, in either format. The smallest types need one.}'
+      kv_cache: '{anyOf: [{anyOf: [{enum: [f32, f16, bf16, q8_0, q5_1, q5_0, q4_1, q4_0]}, {pattern: ^([fF][33][22]|[fF][11][66]|[bB][fF][11][66]|[qQ][88][-_][00]|[qQ][55][-_][11]|[qQ][55][-_][00]|[qQ][44][-_][11]|[qQ][44][-_][00])$, type: string}]}, {type: null}], description: The KV cache''s type: `f32`, `f16`, `bf16`, `q8_0`, `q5_1`, `q5_0`, `q4_1` or `q4_0`. Default: `f16`.}'
+      launch: '{anyOf: [{anyOf: [{items: {type: [string, number]}, minItems: 1, type: array}, {type: null}]}, {type: null}, {type: string}], description: A command that starts the server.}'
+      max_spend: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [$12k]}, {type: null}], description: The most US dollars to spend in one run folder, at its offer''s token prices. Default: 1.}'
+      model: '{anyOf: [{type: [string, number]}, {type: null}], description: Its own model. For an endpoint, the server''s name for the model. Default: the study''s; none for an endpoint.}'
+      name: '{description: Its name in the results. Default: its precision, or an endpoint''s `model`., maxLength: 100, minLength: 1, type: [string, number]}'
+      precision: '{anyOf: [{anyOf: [{enum: [fp32, bf16, fp16, int8, nf4, f32, f16, q8_0, q6_k, q5_1, q5_0, q5_k_m, q5_k_s, q4_1, q4_0, q4_k_m, q4_k_s, iq4_nl, iq4_xs, q3_k_l, q3_k_m, q3_k_s, iq3_m, iq3_s, iq3_xs, iq3_xxs, q2_k, q2_k_s, iq2_m, iq2_s, iq2_xs, iq2_xxs, iq1_m, iq1_s, tq2_0, tq1_0, mxfp4_moe, q1_0, q2_0, q3_k, q4_k, q5_k, float32, float16, bfloat16]}, {pattern: ^([fF][pP][33][22]|[bB][fF][11][66]|[fF][pP][11][66]|[iI][nN][tT][88]|[nN][fF][44]|[fF][33][22]|[fF][11][66]|[qQ][88][-_][00]|[qQ][66][-_][kK]|[qQ][55][-_][11]|[qQ][55][-_][00]|[qQ][55][-_][kK][-_][mM]|[qQ][55][-_][kK][-_][sS]|[qQ][44][-_][11]|[qQ][44][-_][00]|[qQ][44][-_][kK][-_][mM]|[qQ][44][-_][kK][-_][sS]|[iI][qQ][44][-_][nN][lL]|[iI][qQ][44][-_][xX][sS]|[qQ][33][-_][kK][-_][lL]|[qQ][33][-_][kK][-_][mM]|[qQ][33][-_][kK][-_][sS]|[iI][qQ][33][-_][mM]|[iI][qQ][33][-_][sS]|[iI][qQ][33][-_][xX][sS]|[iI][qQ][33][-_][xX][xX][sS]|[qQ][22][-_][kK]|[qQ][22][-_][kK][-_][sS]|[iI][qQ][22][-_][mM]|[iI][qQ][22][-_][sS]|[iI][qQ][22][-_][xX][sS]|[iI][qQ][22][-_][xX][xX][sS]|[iI][qQ][11][-_][mM]|[iI][qQ][11][-_][sS]|[tT][qQ][22][-_][00]|[tT][qQ][11][-_][00]|[mM][xX][fF][pP][44][-_][mM][oO][eE]|[qQ][11][-_][00]|[qQ][22][-_][00]|[qQ][33][-_][kK]|[qQ][44][-_][kK]|[qQ][55][-_][kK]|[fF][lL][oO][aA][tT][33][22]|[fF][lL][oO][aA][tT][11][66]|[bB][fF][lL][oO][aA][tT][11][66])$, type: string}]}, {type: null}], description: Any type that llama.cpp writes, from `f32` to `iq1_s`; or `fp32`, `bf16`, `fp16`, `int8` or `nf4`. Default: a GGUF file''s own.}'
+      runtime: '{description: `llama.cpp`, `transformers` or `endpoint`. Default: follows from the other keys., enum: [llama.cpp, transformers, endpoint], type: string}'
+      task: '{anyOf: [{enum: [generate, embed], type: string}, {type: null}], description: `generate` or `embed`. Default: `embed` beside an embedding model, or a `similarity` or `retrieval` set.}'
+      timeout: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: How long one request may take, or a launched server to become ready. Default: `120s`.}'
     title: Variant
     type: object
   Workload:
     additionalProperties: false
     properties:
-      bulk: '{anyOf: [{$ref: #/$defs/Bulk}, {type: null}]}'
-      columns: '{anyOf: [{additionalProperties: {type: [string, number]}, type: object}, {type: null}]}'
-      date_order: '{anyOf: [{enum: [day_first, month_first], type: string}, {type: null}]}'
-      hours_per_week: '{anyOf: [{exclusiveMinimum: 0, maximum: 168, type: number}, {type: null}]}'
-      input_tokens: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}]}'
-      lengths: '{anyOf: [{anyOf: [{enum: [log, prompts, typed]}, {pattern: ^([lL][oO][gG]|[pP][rR][oO][mM][pP][tT][sS]|[tT][yY][pP][eE][dD])$, type: string}]}, {type: null}]}'
-      log: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}]}'
-      output_tokens: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}]}'
-      peak: '{anyOf: [{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [2/s, 30/min, 10k/day]}, {type: null}]}, {type: null}]}'
-      prompts: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}]}'
-      rate: '{anyOf: [{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [2/s, 30/min, 10k/day]}, {type: null}]}, {type: null}]}'
-      scale: '{anyOf: [{exclusiveMinimum: 0, maximum: 1000000.0, type: number}, {type: null}]}'
-      time_unit: '{anyOf: [{enum: [s, ms, us, ns], type: string}, {type: null}]}'
+      bulk: '{anyOf: [{$ref: #/$defs/Bulk}, {type: null}], description: A batch job with a deadline.}'
+      columns: '{anyOf: [{additionalProperties: {type: [string, number]}, type: object}, {type: null}], description: Your log''s names for `time`, `input_tokens` and `output_tokens`.}'
+      date_order: '{anyOf: [{enum: [day_first, month_first], type: string}, {type: null}], description: `day_first` or `month_first`, where the log''s dates could be either.}'
+      hours_per_week: '{anyOf: [{exclusiveMinimum: 0, maximum: 168, type: number}, {type: null}], description: The hours in which `rate` holds. No requests come outside them. Default: 168.}'
+      input_tokens: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}], description: The tokens in each prompt. Default: 128.}'
+      lengths: '{anyOf: [{anyOf: [{enum: [log, prompts, typed]}, {pattern: ^([lL][oO][gG]|[pP][rR][oO][mM][pP][tT][sS]|[tT][yY][pP][eE][dD])$, type: string}]}, {type: null}], description: Where token counts come from: `log`, `prompts` or `typed`. Default: the first that has any.}'
+      log: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A file with one row for each request.}'
+      output_tokens: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}], description: The tokens in each answer. Default: 32.}'
+      peak: '{anyOf: [{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [2/s, 30/min, 10k/day]}, {type: null}]}, {type: null}], description: The highest rate, which the fleet is sized for. Default: `rate`.}'
+      prompts: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: The name of a set whose prompts and answers are like your requests.}'
+      rate: '{anyOf: [{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [2/s, 30/min, 10k/day]}, {type: null}]}, {type: null}], description: The usual request rate, such as `2/s`. Default: `0.1/s`.}'
+      scale: '{anyOf: [{exclusiveMinimum: 0, maximum: 1000000.0, type: number}, {type: null}], description: Multiplies the traffic, peak included. A log''s bursts keep their length. Default: 1.}'
+      time_unit: '{anyOf: [{enum: [s, ms, us, ns], type: string}, {type: null}], description: `s`, `ms`, `us` or `ns`, where the log''s times count from its start.}'
     title: Workload
     type: object
 $schema: https://json-schema.org/draft/2020-12/schema
 additionalProperties: false
 properties:
-  allow_conversion_faults: '{anyOf: [{type: boolean}, {type: null}], description: Measures a GGUF even if it does not behave as its original does.}'
+  allow_conversion_faults: '{anyOf: [{type: boolean}, {type: null}], description: Measures a GGUF even if it fails the conversion check. Default: false.}'
   availability: '{anyOf: [{$ref: #/$defs/Availability}, {type: null}], description: Spare machines, and what must hold after a failure.}'
   baseline: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A run folder that each new run is compared with.}'
-  device: '{anyOf: [{anyOf: [{enum: [cpu, cuda, metal]}, {pattern: ^([cC][pP][uU]|[cC][uU][dD][aA]|[mM][eE][tT][aA][lL])$, type: string}]}, {type: null}], description: Where variants run, unless one has its own.}'
-  gates: '{anyOf: [{items: {$ref: #/$defs/Gate}, type: array}, {type: null}], description: How much worse than the reference is acceptable. By default, 2% or 0.02 on each set.}'
-  growth: '{anyOf: [{anyOf: [{maxItems: 2, minItems: 2, prefixItems: [{anyOf: [{pattern: \\d, type: string}, {exclusiveMaximum: 1, minimum: 0, type: number}], examples: [20%]}, {anyOf: [{pattern: \\d, type: string}, {exclusiveMaximum: 1, minimum: 0, type: number}], examples: [20%]}], type: array}, {anyOf: [{pattern: \\d, type: string}, {exclusiveMaximum: 1, minimum: 0, type: number}], examples: [20%]}]}, {type: null}], description: Of traffic in a year, or its low and high ends, for the five-year cost.}'
-  keep: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: How many dated run folders stay, besides pinned ones. By default, all.}'
-  llama_cpp_source: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A local copy of llama.cpp''s source, for its converter.}'
-  machine: '{anyOf: [{$ref: #/$defs/Machine}, {type: null}], description: The machine that this run measures, and its price.}'
-  max_utilization: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: A replica is sized to run no hotter at the peak. By default, 0.7.}'
-  model: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A Hub id, a local folder, a .gguf file, or repo/file.gguf.}'
-  name: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: Names the study''s folder under outputs/. By default, the file''s name.}'
-  nodes: '{anyOf: [{items: {$ref: #/$defs/NodeKind}, type: array}, {type: null}], description: The kinds of node in a Ray cluster, each a priced machine, for ''evalkit run --ray''.}'
-  offers: '{anyOf: [{items: {anyOf: [{type: string}, {$ref: #/$defs/Offer}]}, type: array}, {type: null}], description: Other ways to serve it: rented or owned machines, and hosted APIs.}'
-  price_lists: '{anyOf: [{items: {minLength: 1, type: [string, number]}, type: array}, {type: null}], description: Files of offers, searched before the built-in catalog.}'
-  reference: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}, {$ref: #/$defs/Variant}], description: What the others are compared with: a variant''s name, or any form that a variant takes.}'
-  report: '{anyOf: [{$ref: #/$defs/ReportSettings}, {type: null}], description: ''texts: false'' leaves your prompts and the answers out, for sharing.}'
-  routing: '{anyOf: [{anyOf: [{enum: [round_robin, random]}, {pattern: ^([rR][oO][uU][nN][dD][-_][rR][oO][bB][iI][nN]|[rR][aA][nN][dD][oO][mM])$, type: string}]}, {type: null}], description: How requests are spread over replicas.}'
-  seed: '{anyOf: [{minimum: 0, type: integer}, {type: null}], description: Of the shuffle of each set, and of the timed requests.}'
-  self_hosted_only: '{anyOf: [{type: boolean}, {type: null}], description: Rules out hosted APIs.}'
-  sets: '{anyOf: [{items: {$ref: #/$defs/SetSpec}, type: array}, {type: null}], description: The data that quality is measured on. By default, a built-in text.}'
+  device: '{anyOf: [{anyOf: [{enum: [cpu, cuda, metal]}, {pattern: ^([cC][pP][uU]|[cC][uU][dD][aA]|[mM][eE][tT][aA][lL])$, type: string}]}, {type: null}], description: Where variants run: `cpu`, `cuda` or `metal`. Default: `cpu`.}'
+  gates: '{anyOf: [{items: {$ref: #/$defs/Gate}, type: array}, {type: null}], description: How much quality a variant may lose. Default: one on each set''s main metric.}'
+  growth: '{anyOf: [{anyOf: [{maxItems: 2, minItems: 2, prefixItems: [{anyOf: [{pattern: \\d, type: string}, {exclusiveMaximum: 1, minimum: 0, type: number}], examples: [20%]}, {anyOf: [{pattern: \\d, type: string}, {exclusiveMaximum: 1, minimum: 0, type: number}], examples: [20%]}], type: array}, {anyOf: [{pattern: \\d, type: string}, {exclusiveMaximum: 1, minimum: 0, type: number}], examples: [20%]}]}, {type: null}], description: Yearly traffic growth for the five-year cost: `20%`, or `[10%, 50%]`. Default: 0.}'
+  keep: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: How many dated run folders stay, besides pinned ones. Default: all.}'
+  llama_cpp_source: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A local copy of llama-cpp-python''s source, to convert models offline.}'
+  machine: '{anyOf: [{$ref: #/$defs/Machine}, {type: null}], description: The machine that this run measures, and its price. Default: `local`, with no price.}'
+  max_utilization: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: How busy a replica may be at the peak. Bulk jobs run flat out. Default: 0.7.}'
+  model: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A Hub id, a folder, a `.gguf` file, or `owner/repo/file.gguf`.}'
+  name: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: Names the study''s folder under `outputs/`. Default: the file''s name.}'
+  nodes: '{anyOf: [{items: {$ref: #/$defs/NodeKind}, type: array}, {type: null}], description: The kinds of node in a Ray cluster. Only `evalkit run --ray` reads them.}'
+  offers: '{anyOf: [{items: {anyOf: [{type: string}, {$ref: #/$defs/Offer}]}, type: array}, {type: null}], description: Other ways to serve: rented or owned machines, and hosted APIs.}'
+  price_lists: '{anyOf: [{items: {minLength: 1, type: [string, number]}, type: array}, {type: null}], description: Files of prices, searched in order before the built-in catalog.}'
+  reference: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}, {$ref: #/$defs/Variant}], description: The variant that the others are compared with. Name one, or write a new one here. Default: the most precise that fits in memory.}'
+  report: '{anyOf: [{$ref: #/$defs/ReportSettings}, {type: null}], description: What the report may show.}'
+  routing: '{anyOf: [{anyOf: [{enum: [round_robin, random]}, {pattern: ^([rR][oO][uU][nN][dD][-_][rR][oO][bB][iI][nN]|[rR][aA][nN][dD][oO][mM])$, type: string}]}, {type: null}], description: How requests reach replicas: `round_robin` or `random`. Default: `round_robin`.}'
+  seed: '{anyOf: [{minimum: 0, type: integer}, {type: null}], description: Seeds the shuffle of each set, and the arrival of requests. Default: 0.}'
+  self_hosted_only: '{anyOf: [{type: boolean}, {type: null}], description: Rules out hosted APIs. Default: false.}'
+  sets: '{anyOf: [{items: {$ref: #/$defs/SetSpec}, type: array}, {type: null}], description: The data that quality is measured on. Default: a built-in text named `text`: 16 windows, or 400 paragraphs for an encoder.}'
   slo: '{anyOf: [{$ref: #/$defs/Slo}, {type: null}], description: Latency targets, and the share of requests that may fail.}'
   speed: '{anyOf: [{$ref: #/$defs/Speed}, {type: null}], description: How speed is measured, and the engine''s settings.}'
-  trust_remote_code: '{anyOf: [{type: boolean}, {type: null}], description: Lets a model or a metric from the Hub run its own code.}'
-  variants: '{anyOf: [{items: {anyOf: [{anyOf: [{enum: [fp32, bf16, fp16, int8, nf4, f32, f16, q8_0, q6_k, q5_1, q5_0, q5_k_m, q5_k_s, q4_1, q4_0, q4_k_m, q4_k_s, iq4_nl, iq4_xs, q3_k_l, q3_k_m, q3_k_s, iq3_m, iq3_s, iq3_xs, iq3_xxs, q2_k, q2_k_s, iq2_m, iq2_s, iq2_xs, iq2_xxs, iq1_m, iq1_s, tq2_0, tq1_0, mxfp4_moe, q1_0, q2_0, q3_k, q4_k, q5_k, float32, float16, bfloat16]}, {pattern: ^([fF][pP][33][22]|[bB][fF][11][66]|[fF][pP][11][66]|[iI][nN][tT][88]|[nN][fF][44]|[fF][33][22]|[fF][11][66]|[qQ][88][-_][00]|[qQ][66][-_][kK]|[qQ][55][-_][11]|[qQ][55][-_][00]|[qQ][55][-_][kK][-_][mM]|[qQ][55][-_][kK][-_][sS]|[qQ][44][-_][11]|[qQ][44][-_][00]|[qQ][44][-_][kK][-_][mM]|[qQ][44][-_][kK][-_][sS]|[iI][qQ][44][-_][nN][lL]|[iI][qQ][44][-_][xX][sS]|[qQ][33][-_][kK][-_][lL]|[qQ][33][-_][kK][-_][mM]|[qQ][33][-_][kK][-_][sS]|[iI][qQ][33][-_][mM]|[iI][qQ][33][-_][sS]|[iI][qQ][33][-_][xX][sS]|[iI][qQ][33][-_][xX][xX][sS]|[qQ][22][-_][kK]|[qQ][22][-_][kK][-_][sS]|[iI][qQ][22][-_][mM]|[iI][qQ][22][-_][sS]|[iI][qQ][22][-_][xX][sS]|[iI][qQ][22][-_][xX][xX][sS]|[iI][qQ][11][-_][mM]|[iI][qQ][11][-_][sS]|[tT][qQ][22][-_][00]|[tT][qQ][11][-_][00]|[mM][xX][fF][pP][44][-_][mM][oO][eE]|[qQ][11][-_][00]|[qQ][22][-_][00]|[qQ][33][-_][kK]|[qQ][44][-_][kK]|[qQ][55][-_][kK]|[fF][lL][oO][aA][tT][33][22]|[fF][lL][oO][aA][tT][11][66]|[bB][fF][lL][oO][aA][tT][11][66])$, type: string}]}, {pattern: \\.[gG][gG][uU][fF]$, type: string}, {$ref: #/$defs/Variant}]}, type: array}, {type: null}, {type: string}], description: The precisions, models and endpoints to measure.}'
-  workload: '{anyOf: [{$ref: #/$defs/Workload}, {type: null}], description: Your traffic: a rate, a request log or a bulk job.}'
+  trust_remote_code: '{anyOf: [{type: boolean}, {type: null}], description: Lets a model, or a Hub user''s `evaluate` module, run its code. Default: false.}'
+  variants: '{anyOf: [{items: {anyOf: [{anyOf: [{enum: [fp32, bf16, fp16, int8, nf4, f32, f16, q8_0, q6_k, q5_1, q5_0, q5_k_m, q5_k_s, q4_1, q4_0, q4_k_m, q4_k_s, iq4_nl, iq4_xs, q3_k_l, q3_k_m, q3_k_s, iq3_m, iq3_s, iq3_xs, iq3_xxs, q2_k, q2_k_s, iq2_m, iq2_s, iq2_xs, iq2_xxs, iq1_m, iq1_s, tq2_0, tq1_0, mxfp4_moe, q1_0, q2_0, q3_k, q4_k, q5_k, float32, float16, bfloat16]}, {pattern: ^([fF][pP][33][22]|[bB][fF][11][66]|[fF][pP][11][66]|[iI][nN][tT][88]|[nN][fF][44]|[fF][33][22]|[fF][11][66]|[qQ][88][-_][00]|[qQ][66][-_][kK]|[qQ][55][-_][11]|[qQ][55][-_][00]|[qQ][55][-_][kK][-_][mM]|[qQ][55][-_][kK][-_][sS]|[qQ][44][-_][11]|[qQ][44][-_][00]|[qQ][44][-_][kK][-_][mM]|[qQ][44][-_][kK][-_][sS]|[iI][qQ][44][-_][nN][lL]|[iI][qQ][44][-_][xX][sS]|[qQ][33][-_][kK][-_][lL]|[qQ][33][-_][kK][-_][mM]|[qQ][33][-_][kK][-_][sS]|[iI][qQ][33][-_][mM]|[iI][qQ][33][-_][sS]|[iI][qQ][33][-_][xX][sS]|[iI][qQ][33][-_][xX][xX][sS]|[qQ][22][-_][kK]|[qQ][22][-_][kK][-_][sS]|[iI][qQ][22][-_][mM]|[iI][qQ][22][-_][sS]|[iI][qQ][22][-_][xX][sS]|[iI][qQ][22][-_][xX][xX][sS]|[iI][qQ][11][-_][mM]|[iI][qQ][11][-_][sS]|[tT][qQ][22][-_][00]|[tT][qQ][11][-_][00]|[mM][xX][fF][pP][44][-_][mM][oO][eE]|[qQ][11][-_][00]|[qQ][22][-_][00]|[qQ][33][-_][kK]|[qQ][44][-_][kK]|[qQ][55][-_][kK]|[fF][lL][oO][aA][tT][33][22]|[fF][lL][oO][aA][tT][11][66]|[bB][fF][lL][oO][aA][tT][11][66])$, type: string}]}, {pattern: \\.[gG][gG][uU][fF]$, type: string}, {$ref: #/$defs/Variant}]}, type: array}, {type: null}, {type: string}], description: The precisions, models and endpoints to measure. Default: `[q8_0, q4_k_m]`.}'
+  workload: '{anyOf: [{$ref: #/$defs/Workload}, {type: null}], description: Your traffic: a rate, a request log or a bulk job. Default: `{rate: 0.1/s}`.}'
 title: evalkit study
 type: object

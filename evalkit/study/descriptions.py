@@ -1,0 +1,251 @@
+"""What each key of a study means. The JSON Schema shows these words, and so do the manual's tables."""
+
+from typing import NamedTuple
+
+
+class Described(NamedTuple):
+    meaning: str
+    default: str = ""  # as a reader would put it; empty where there is none
+
+    @property
+    def text(self) -> str:
+        return f"{self.meaning} Default: {self.default}." if self.default else self.meaning
+
+
+_STUDY = {
+    "name": Described("Names the study's folder under `outputs/`.", "the file's name"),
+    "model": Described("A Hub id, a folder, a `.gguf` file, or `owner/repo/file.gguf`."),
+    "reference": Described(
+        "The variant that the others are compared with. Name one, or write a new one here.",
+        "the most precise that fits in memory",
+    ),
+    "device": Described("Where variants run: `cpu`, `cuda` or `metal`.", "`cpu`"),
+    "variants": Described("The precisions, models and endpoints to measure.", "`[q8_0, q4_k_m]`"),
+    "sets": Described(
+        "The data that quality is measured on.",
+        "a built-in text named `text`: 16 windows, or 400 paragraphs for an encoder",
+    ),
+    "gates": Described("How much quality a variant may lose.", "one on each set's main metric"),
+    "workload": Described("Your traffic: a rate, a request log or a bulk job.", "`{rate: 0.1/s}`"),
+    "slo": Described("Latency targets, and the share of requests that may fail."),
+    "speed": Described("How speed is measured, and the engine's settings."),
+    "machine": Described("The machine that this run measures, and its price.", "`local`, with no price"),
+    "nodes": Described("The kinds of node in a Ray cluster. Only `evalkit run --ray` reads them."),
+    "offers": Described("Other ways to serve: rented or owned machines, and hosted APIs."),
+    "price_lists": Described("Files of prices, searched in order before the built-in catalog."),
+    "availability": Described("Spare machines, and what must hold after a failure."),
+    "growth": Described("Yearly traffic growth for the five-year cost: `20%`, or `[10%, 50%]`.", "0"),
+    "max_utilization": Described("How busy a replica may be at the peak. Bulk jobs run flat out.", "0.7"),
+    "routing": Described("How requests reach replicas: `round_robin` or `random`.", "`round_robin`"),
+    "self_hosted_only": Described("Rules out hosted APIs.", "false"),
+    "report": Described("What the report may show."),
+    "baseline": Described("A run folder that each new run is compared with."),
+    "keep": Described("How many dated run folders stay, besides pinned ones.", "all"),
+    "seed": Described("Seeds the shuffle of each set, and the arrival of requests.", "0"),
+    "trust_remote_code": Described("Lets a model, or a Hub user's `evaluate` module, run its code.", "false"),
+    "allow_conversion_faults": Described("Measures a GGUF even if it fails the conversion check.", "false"),
+    "llama_cpp_source": Described("A local copy of llama-cpp-python's source, to convert models offline."),
+}
+
+_VARIANT = {
+    "name": Described("Its name in the results.", "its precision, or an endpoint's `model`"),
+    "precision": Described(
+        "Any type that llama.cpp writes, from `f32` to `iq1_s`; or `fp32`, `bf16`, `fp16`, `int8` or `nf4`.",
+        "a GGUF file's own",
+    ),
+    "runtime": Described("`llama.cpp`, `transformers` or `endpoint`.", "follows from the other keys"),
+    "model": Described(
+        "Its own model. For an endpoint, the server's name for the model.",
+        "the study's; none for an endpoint",
+    ),
+    "device": Described("Where this variant runs.", "the study's"),
+    "gpu_layers": Described("How many layers go on the GPU. The output layer counts as one.", "all"),
+    "kv_cache": Described(
+        "The KV cache's type: `f32`, `f16`, `bf16`, `q8_0`, `q5_1`, `q5_0`, `q4_1` or `q4_0`.", "`f16`"
+    ),
+    "imatrix": Described(
+        "An importance matrix from llama-imatrix, in either format. The smallest types need one."
+    ),
+    "calibration": Described("A text to compute the importance matrix from, on the CPU."),
+    "calibration_windows": Described("How many windows of the calibration text are used.", "16"),
+    "endpoint": Described("The address of an OpenAI-compatible server, up to and including `/v1`."),
+    "api": Described("The route that generates answers: `chat` or `completions`.", "`chat`"),
+    "task": Described(
+        "`generate` or `embed`.", "`embed` beside an embedding model, or a `similarity` or `retrieval` set"
+    ),
+    "api_key_env": Described("The name of the environment variable that holds the API key."),
+    "launch": Described("A command that starts the server."),
+    "timeout": Described("How long one request may take, or a launched server to become ready.", "`120s`"),
+    "max_spend": Described(
+        "The most US dollars to spend in one run folder, at its offer's token prices.", "1"
+    ),
+    "extra_body": Described(
+        "Fields for every request, such as `{reasoning_effort: low}`. They override evalkit's own."
+    ),
+}
+
+_SET = {
+    "name": Described("Its name in gates and results.", "the file's name"),
+    "kind": Described("The task: `text`, `choice`, `generate`, `classify`, `similarity` or `retrieval`."),
+    "path": Described("A file or folder, an `hf://` file, or a `builtin:` set."),
+    "limit": Described("How many items to score; for a language model on a text, how many windows.", "all"),
+    "order": Described("Which items come first: `shuffle`, by the study's `seed`, or `file`.", "`shuffle`"),
+    "columns": Described("Your file's names for the columns, such as `{text: Message}`."),
+    "window": Described("The tokens in each window of a `text` set.", "512"),
+    "metrics": Described(
+        "What a `generate` set is scored by. The first gets the default gate.",
+        "`[f1, exact_match, rouge_l, chrf]`",
+    ),
+    "max_tokens": Described("The longest answer on a `generate` set, reasoning included.", "128"),
+    "stop": Described('On a `generate` set, an answer ends before the first of these texts: `["\\n"]`.'),
+    "template": Described("The prompt, with `{column}` for a column's value.", "by the kind"),
+    "few_shot": Described("How many solved examples go before each prompt.", "0"),
+    "chat": Described(
+        "Whether prompts go through the model's chat template, if it has one.", "true only for `generate`"
+    ),
+    "system": Described("A system message. Without `chat`, it is plain text before the prompt."),
+    "answer_base": Described("Whether a `choice` set's answers count from 0 or 1, where both would fit."),
+    "labels": Described(
+        "The model's word for each label of a `classify` set, such as `{0: negative, 1: positive}`.",
+        "the label, with spaces for underscores",
+    ),
+}
+
+_GATE = {
+    "set": Described("The name of the set that is judged."),
+    "metric": Described("One of that set's metrics."),
+    "within": Described(
+        "How much worse than the reference is acceptable: `0.02` in the metric's unit, or `2%` of its value."
+    ),
+    "at_least": Described("The lowest acceptable value, whatever the reference scores."),
+    "at_most": Described("The highest acceptable value, whatever the reference scores."),
+}
+
+_WORKLOAD = {
+    "rate": Described("The usual request rate, such as `2/s`.", "`0.1/s`"),
+    "peak": Described("The highest rate, which the fleet is sized for.", "`rate`"),
+    "hours_per_week": Described("The hours in which `rate` holds. No requests come outside them.", "168"),
+    "log": Described("A file with one row for each request."),
+    "columns": Described("Your log's names for `time`, `input_tokens` and `output_tokens`."),
+    "date_order": Described("`day_first` or `month_first`, where the log's dates could be either."),
+    "time_unit": Described("`s`, `ms`, `us` or `ns`, where the log's times count from its start."),
+    "bulk": Described("A batch job with a deadline."),
+    "scale": Described("Multiplies the traffic, peak included. A log's bursts keep their length.", "1"),
+    "input_tokens": Described("The tokens in each prompt.", "128"),
+    "output_tokens": Described("The tokens in each answer.", "32"),
+    "prompts": Described("The name of a set whose prompts and answers are like your requests."),
+    "lengths": Described(
+        "Where token counts come from: `log`, `prompts` or `typed`.", "the first that has any"
+    ),
+}
+
+_BULK = {
+    "items": Described("The number of requests in the job."),
+    "deadline": Described("The time in which the job must finish."),
+    "every": Described("How often the job runs.", "once a month"),
+}
+
+_TARGETS = {
+    "ttft": "The longest time to first token, at that percentile.",
+    "tpot": "The longest time per output token after the first, at that percentile.",
+    "latency": "The longest time for a whole answer, at that percentile.",
+}
+_SLO = {
+    **{f"{name}_p{percent}": Described(text) for name, text in _TARGETS.items() for percent in (50, 95, 99)},
+    "error_rate": Described("The share of requests that may fail or be rejected.", "1%"),
+}
+
+_SPEED = {
+    "budget": Described(
+        "The time for each variant, loading included. A very short one may overrun.", "`120s`"
+    ),
+    "sweeps": Described("Whether to try several thread counts, concurrencies and batch sizes.", "true"),
+    "threads": Described("The number of CPU threads.", "the sweep's best, or one per core"),
+    "slots": Described("How many requests a replica works on at once.", "4; 16 for encoders"),
+    "context": Described(
+        "The most tokens in a request, prompt and answer together.",
+        "the longest request but for outliers, rounded up to a multiple of 256",
+    ),
+    "step_tokens": Described("The most tokens in one forward pass.", "2048"),
+    "batch_wait": Described("How long an idle engine waits for a fuller batch.", "0"),
+    "max_requests": Described("The most requests in one trial.", "2000"),
+    "failover": Described("Kills each launched server under load and times its recovery.", "false"),
+    "watts": Described("The machine's power under load, used where energy cannot be measured."),
+}
+
+_AVAILABILITY = {
+    "spares": Described("Machines to pay for on top of those needed.", "0"),
+    "after_failure": Described("The share of the peak to carry with one machine down."),
+    "recovery": Described(
+        "The longest time to recover, judged by the failover drill or else the cold start."
+    ),
+}
+
+_MACHINE = {
+    "name": Described("Its name in the results.", "`local` for `machine`; an offer's `catalog`"),
+    "catalog": Described("An id in a price list, which fills in the keys that you leave out."),
+    "price": Described("The rent for one machine, such as `20/month` or `0.526/hour`."),
+    "source": Described("Where the price came from, for the report."),
+    "date": Described("When the price was quoted, such as `2025-03-14`."),
+    "billing_step": Described("The unit that running time is rounded up to, such as `1h`."),
+    "spot": Described("Takes the list's spot price. Bulk jobs only; lost work is not priced.", "false"),
+    "scale_to_zero": Described("Stops the machine, and its bill, while it is idle."),
+    "share": Described("Pays for, and uses, only this part of a machine's time. Its `ram` counts whole."),
+    "owned": Described("The costs of a machine that you buy, in place of `price`."),
+    "cold_start": Described("The time that a stopped machine takes to answer again.", "as measured there"),
+    "vcpus": Described("The number of virtual CPUs."),
+    "cpu_baseline": Described("The share of its CPU that a burstable plan sustains, such as `20%`."),
+    "ram": Described("Its memory, such as `8GB`."),
+    "gpu": Described("The GPU's model, such as `T4` or `RTX 4090`."),
+    "gpus": Described("The number of GPUs. Each runs one replica.", "1"),
+    "gpu_memory": Described("One GPU's memory, such as `24GB`.", "that of `gpu`"),
+    "memory_bandwidth": Described("Its memory bandwidth, such as `936GB/s`.", "that of `gpu`"),
+    "tflops": Described("One GPU's dense fp16 TFLOPS.", "that of `gpu`"),
+    "assume": Described(
+        "Gates to take on trust where nothing was measured: `quality`, `memory`, `latency`, `availability`."
+    ),
+}
+
+_OFFER = {
+    "variant": Described("The variant that the offer serves.", "each one that evalkit loads, on hardware"),
+    "capacity": Described("The rate that one machine sustains, if you know it, such as `20/s`."),
+    "llama_bench": Described("A file from `llama-bench -o json` on that machine. It times one stream."),
+    "input_price": Described("A hosted API's price for prompt tokens, such as `0.15/Mtok`."),
+    "output_price": Described("A hosted API's price for answer tokens."),
+}
+
+_NODE = {
+    "name": Described("The kind's name as a machine in the results."),
+    "resource": Described("The Ray resource that marks nodes of this kind.", "the name"),
+    "device": Described("Takes the place of the study's `device` on these nodes.", "the study's"),
+}
+
+_OWNED = {
+    "purchase": Described("The price of one machine, in US dollars."),
+    "replace_after": Described("How long a machine lasts until it is bought again.", "3 years"),
+    "watts": Described("One machine's power. It needs `energy_price`."),
+    "energy_price": Described("US dollars per kWh, or a range such as `[0.10, 0.30]`."),
+    "cooling": Described("Power for cooling, on top of the machine's own, such as `40%`.", "0"),
+    "support": Described("Support for each machine, such as `50/month`.", "0"),
+    "software": Described("Software for each machine.", "0"),
+    "engineering": Described("Staff cost for the whole fleet.", "0"),
+}
+
+# By the name of each part of the schema.
+DESCRIPTIONS = {
+    "Study": _STUDY,
+    "Variant": _VARIANT,
+    "SetSpec": _SET,
+    "Gate": _GATE,
+    "Workload": _WORKLOAD,
+    "Bulk": _BULK,
+    "Slo": _SLO,
+    "Speed": _SPEED,
+    "Availability": _AVAILABILITY,
+    "Machine": _MACHINE,
+    "Offer": _MACHINE | _OFFER,
+    "NodeKind": _MACHINE | _NODE,
+    "Owned": _OWNED,
+    "ScaleToZero": {"idle": Described("How long the machine stays up after its last request.")},
+    "ReportSettings": {"texts": Described("False leaves out your prompts and the answers.", "true")},
+}
