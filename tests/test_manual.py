@@ -10,6 +10,8 @@ import yaml
 
 from evalkit.cli import app
 from evalkit.study import build_study
+from evalkit.study.descriptions import DESCRIPTIONS
+from evalkit.study.schema import study_schema
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -56,6 +58,36 @@ def studies():
 @pytest.mark.parametrize("content", list(studies()))
 def test_every_example_of_a_study_is_valid(content):
     assert content.keys() <= build_study(content).dump().keys()
+
+
+def schema_keys():
+    """Each key at any depth, as the name of its part, its own name, and its schema."""
+    schema = study_schema()
+    parts = {"Study": schema, **schema["$defs"]}
+    return [(name, key, entry) for name, part in parts.items() for key, entry in part["properties"].items()]
+
+
+def test_every_key_of_a_study_has_a_description_in_the_schema():
+    missing = [f"{part}.{key}" for part, key, entry in schema_keys() if not entry.get("description")]
+    assert missing == [], "Describe them in evalkit/study/descriptions.py."
+
+
+def test_every_key_of_a_study_has_a_row_in_the_manual_that_says_the_same():
+    """A row may name several keys, and may show what they are nested in: `speed.budget`."""
+    row = re.compile(r"^\| (`[^|]+`) \|([^|]*)\|([^|]*)\|$", re.MULTILINE)
+    shown = {
+        (key, meaning.strip(), default.strip())
+        for page in PAGES
+        for keys, default, meaning in row.findall(page.read_text())
+        for key in re.findall(r"`(?:\w+\.)*(\w+)`", keys)
+    }
+    wanted = [(key, *DESCRIPTIONS.get(part, {}).get(key, ("?", "?"))) for part, key, _ in schema_keys()]
+    missing = [
+        f"| `{key}` | {default} | {meaning} |"
+        for key, meaning, default in wanted
+        if (key, meaning, default) not in shown
+    ]
+    assert missing == [], "Add or correct these rows under docs/."
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
