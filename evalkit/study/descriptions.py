@@ -80,7 +80,7 @@ _VARIANT = {
         "The most US dollars to spend in one run folder, at its offer's token prices.", "1"
     ),
     "extra_body": Described(
-        "Fields for every request, such as `{reasoning_effort: low}`. They override evalkit's own."
+        "Fields for every request, such as `{reasoning_effort: low}`. They override evalkit's sampling and length."
     ),
 }
 
@@ -182,17 +182,17 @@ _AVAILABILITY = {
 }
 
 _MACHINE = {
-    "name": Described("Its name in the results.", "`local` for `machine`; an offer's `catalog`"),
+    "name": Described("Its name in the results.", "`local`, or an offer's `catalog` id"),
     "catalog": Described("An id in a price list, which fills in the keys that you leave out."),
     "price": Described("The rent for one machine, such as `20/month` or `0.526/hour`."),
     "source": Described("Where the price came from, for the report."),
     "date": Described("When the price was quoted, such as `2025-03-14`."),
     "billing_step": Described("The unit that running time is rounded up to, such as `1h`."),
-    "spot": Described("Takes the list's spot price. Bulk jobs only; lost work is not priced.", "false"),
+    "spot": Described("Rents at the spot price, for bulk jobs only. Lost work is not priced.", "false"),
     "scale_to_zero": Described("Stops the machine, and its bill, while it is idle."),
     "share": Described("Pays for, and uses, only this part of a machine's time. Its `ram` counts whole."),
     "owned": Described("The costs of a machine that you buy, in place of `price`."),
-    "cold_start": Described("The time that a stopped machine takes to answer again.", "as measured there"),
+    "cold_start": Described("The time that a stopped machine takes to answer again.", "the measured one"),
     "vcpus": Described("The number of virtual CPUs."),
     "cpu_baseline": Described("The share of its CPU that a burstable plan sustains, such as `20%`."),
     "ram": Described("Its memory, such as `8GB`."),
@@ -207,7 +207,7 @@ _MACHINE = {
 }
 
 _OFFER = {
-    "variant": Described("The variant that the offer serves.", "each one that evalkit loads, on hardware"),
+    "variant": Described("The variant that the offer serves.", "on a machine, every local variant"),
     "capacity": Described("The rate that one machine sustains, if you know it, such as `20/s`."),
     "llama_bench": Described("A file from `llama-bench -o json` on that machine. It times one stream."),
     "input_price": Described("A hosted API's price for prompt tokens, such as `0.15/Mtok`."),
