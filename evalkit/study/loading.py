@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
@@ -15,7 +16,9 @@ from evalkit.core.errors import InputError
 from evalkit.core.text_files import DAMAGED, decode, unpack
 from evalkit.run import Run
 from evalkit.study.fields import NO_BREAK_CURE
+from evalkit.study.objects import as_plain
 from evalkit.study.settings import Study
+from evalkit.study.stored import files_of, restored
 
 MAX_FILE_BYTES = 10**6
 MAX_VALUES = 100_000  # with aliases expanded; a text counts as one for every 100 characters
@@ -120,12 +123,15 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
-    """A mapping of dotted keys, from one, from its YAML text, or from `KEY=VALUE` strings."""
+    """A mapping of dotted keys, from one, from its YAML text, or from `KEY=VALUE` strings.
+
+    A table or a function among its values is stored, and its file takes its place.
+    """
     if isinstance(overrides, str):
         braces = overrides.lstrip().startswith("{")
         overrides = _parse(overrides, "overrides") if braces else [overrides]
     if isinstance(overrides, Mapping):
-        return dict(overrides)
+        return as_plain(overrides)
     parsed = {}
     for entry in filter(None, overrides or ()):
         key, equals, value = str(entry).partition("=")
@@ -159,6 +165,16 @@ def _override(content: dict[str, Any], key: str, value: Any) -> None:
     holder[_position(holder, last, key) if isinstance(holder, list) else last] = value
 
 
+def _data_as_path(content: dict[str, Any], where: str) -> None:
+    """`data` is another name for a set's `path`, which reads better beside a DataFrame."""
+    sets = content.get("sets")
+    for at, spec in enumerate(sets if isinstance(sets, list) else ()):
+        if isinstance(spec, dict) and "data" in spec:
+            if "path" in spec:
+                raise InputError(f"{where}: sets.{at}: 'data' is another name for 'path'. Give only one.")
+            spec["path"] = spec.pop("data")
+
+
 def _explain(error: ValidationError, where: str) -> str:
     lines = []
     for problem in error.errors()[:5]:
@@ -186,9 +202,11 @@ def build_study(
     folder: Path | None = None,
 ) -> Study:
     """Validate a study given as a mapping. Its paths are relative to `folder`."""
-    merged = copy.deepcopy(dict(content))
+    merged = as_plain(content)
+    _data_as_path(merged, where)
     for key, value in parse_overrides(overrides).items():
-        _override(merged, key, copy.deepcopy(value))
+        _override(merged, re.sub(r"^(sets\.[^.]+)\.data$", r"\1.path", key), copy.deepcopy(value))
+        _data_as_path(merged, where)
     if isinstance(merged.get("variants"), str):
         merged["variants"] = [word.strip() for word in merged["variants"].split(",")]
     try:
@@ -197,8 +215,10 @@ def build_study(
         raise InputError(_explain(error, where)) from None
 
 
-def load_study(path: str | os.PathLike[str], overrides: Overrides = None) -> Study:
-    """Read a study file. `overrides` are dotted keys, as `evalkit run --set` takes them."""
+def load_study(path: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = None) -> Study:
+    """Read a study file, or a mapping of its keys. `overrides` are dotted keys, as `--set` takes them."""
+    if isinstance(path, Mapping):
+        return build_study(path, overrides)
     file = Path(path).expanduser().absolute()
     return build_study(
         {"name": file.stem[:100], **_read(file)}, overrides, where=str(path), folder=file.parent
@@ -209,4 +229,12 @@ def stored_study(run: Run, overrides: Overrides = None) -> Study:
     """The study of a run, with its defaults filled in. It needs none of the study's files."""
     if (content := run.info.study) is None:
         raise InputError(f"{run.path} is not a run folder. Give the folder that holds manifest.json.")
-    return build_study(content, overrides, where=str(run.path))
+    return study_in(run, content, overrides)
+
+
+def study_in(run: Run, content: Mapping[str, Any], overrides: Overrides = None) -> Study:
+    """A study from the run's manifest. The tables and functions that the run keeps are put back in the cache."""
+    study = build_study(content, where=str(run.path))
+    if files_of(dumped := study.dump()):
+        return build_study(restored(dumped, run.path), overrides, where=str(run.path))
+    return build_study(content, overrides, where=str(run.path)) if overrides else study

@@ -1,16 +1,25 @@
 """Reference sets, the tasks that read them, and the gates on their metrics."""
 
 from math import inf
-from pathlib import PurePosixPath
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticKnownError
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.units import parse_fraction
 from evalkit.study.fields import Count, Folded, Fraction, Location, Name, Settings, beside_study
+from evalkit.study.function_metric import DECLARED_SCHEMA, PYTHON_PREFIX, Declared, FunctionMetric
+from evalkit.study.stored import plain_stem
 
 if TYPE_CHECKING:
     from evalkit.tasks.metric import Metric
@@ -27,6 +36,7 @@ TASKS = {
 }
 DEFAULT_SET = {"name": "text", "kind": "text", "path": "builtin:python-docs"}  # of a study with no `sets`
 EVALUATE_PREFIX = "evaluate:"  # evaluate:MODULE, or evaluate:MODULE:KEY where it returns several figures
+_NAME_A_FUNCTION = f"name a function with its file, as in {PYTHON_PREFIX}scores.py:my_score."
 
 
 def task_of(kind: str) -> "Task":
@@ -65,11 +75,39 @@ SetKind = Annotated[
 
 def _metric_name(written: object, info: ValidationInfo) -> str:
     name = str(written).strip()
+    if name.startswith(PYTHON_PREFIX):
+        if not (named := FunctionMetric.parse(name)):
+            raise ValueError(_NAME_A_FUNCTION)
+        return str(named._replace(file=named.file and beside_study(named.file, info)))
     if not name.startswith(EVALUATE_PREFIX):
         return name.lower().replace("-", "_")
     module, colon, key = name.removeprefix(EVALUATE_PREFIX).partition(":")
     local = module.endswith(".py") or module.startswith((".", "~"))
     return f"{EVALUATE_PREFIX}{beside_study(module, info) if local else module}{colon}{key}"
+
+
+def _functions(metrics: list[str]) -> list[FunctionMetric]:
+    return [named for named in map(FunctionMetric.parse, metrics) if named]
+
+
+def _check_functions(functions: list[FunctionMetric]) -> None:
+    """A gate goes by a function's name, so that has to mean one thing."""
+    taken = set(all_metrics())
+    for named in functions:
+        if not named.file:
+            raise ValueError(_NAME_A_FUNCTION)
+        if named.function.lower() in taken:
+            raise ValueError(f"there is another metric named '{named.function}'. Rename the function.")
+        taken.add(named.function.lower())
+
+
+ListedMetric = Annotated[
+    str,
+    BeforeValidator(
+        lambda given: Declared.model_validate(given).written() if isinstance(given, dict) else given
+    ),
+    WithJsonSchema({"anyOf": [{"type": "string"}, DECLARED_SCHEMA]}),
+]
 
 
 class SetSpec(Settings):
@@ -80,7 +118,9 @@ class SetSpec(Settings):
     order: Annotated[Literal["shuffle", "file"], Folded] = "shuffle"
     columns: dict[str, str] = Field(default_factory=dict)  # our name for a column -> the file's
     window: Count = Field(512, ge=8)
-    metrics: list[str] = Field(default_factory=lambda: ["f1", "exact_match", "rouge_l", "chrf"], min_length=1)
+    metrics: list[ListedMetric] = Field(
+        default_factory=lambda: ["f1", "exact_match", "rouge_l", "chrf"], min_length=1
+    )
     max_tokens: Count = Field(128, gt=0)
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     template: str | None = None
@@ -94,13 +134,14 @@ class SetSpec(Settings):
     @classmethod
     def _named(cls, given: Any) -> Any:
         if isinstance(given, dict) and "path" in given:
-            return {"name": PurePosixPath(str(given["path"]).removeprefix("builtin:")).stem, **given}
+            return {"name": plain_stem(str(given["path"]).removeprefix("builtin:")), **given}
         return given
 
     @field_validator("metrics")
     @classmethod
     def _known_metrics(cls, metrics: list[str], info: ValidationInfo) -> list[str]:
         names = list(dict.fromkeys(_metric_name(metric, info) for metric in metrics))
+        _check_functions(_functions(names))
         if "kind" not in info.data:  # which is an error of its own
             return names
         task = task_of(info.data["kind"])
@@ -109,6 +150,7 @@ class SetSpec(Settings):
                 raise ValueError(
                     f"unknown metric '{name}'. {suggest(name, [metric.name for metric in task.metrics])} "
                     f"Another evaluate module is named like {EVALUATE_PREFIX}meteor."
+                    f" A function is named like {PYTHON_PREFIX}scores.py:my_score."
                 )
         return names
 
@@ -125,7 +167,14 @@ class SetSpec(Settings):
 
     @property
     def listed_metrics(self) -> list[str]:
-        return self.metrics if "metrics" in self.task.keys else []
+        """By the names that gates and tables have for them."""
+        names = [named.name if (named := FunctionMetric.parse(each)) else each for each in self.metrics]
+        return names if "metrics" in self.task.keys else []
+
+    @property
+    def functions(self) -> dict[str, FunctionMetric]:
+        """The user's own among its metrics, by the same names."""
+        return {named.name: named for named in _functions(self.metrics)}
 
 
 class Gate(Settings):
@@ -149,7 +198,8 @@ class Gate(Settings):
             raise ValueError("give exactly one of 'within', 'at_least' and 'at_most'.")
         bound = 0 if self.relative else self.margin or self.at_least or self.at_most or 0
         decided = bound > 1 or (bound == 1 and self.at_least is None)  # it would always pass, or never
-        low, high = metric.bounds if (metric := all_metrics().get(self.metric)) else (-inf, inf)
+        metric = all_metrics().get(self.metric) or FunctionMetric.parse(self.metric)
+        low, high = metric.bounds if metric else (-inf, inf)
         if high == 1 and decided:
             raise ValueError(f"{self.metric} runs from 0 to 1. For {bound:g} in 100, write {bound / 100:g}.")
         if self.at_most is not None and self.at_most < low:

@@ -3,10 +3,11 @@
 from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationInfo, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from evalkit.core.errors import suggest
 from evalkit.study.fields import Folded, Fraction, IncreaseRange, Location, Name, Settings
+from evalkit.study.function_metric import FunctionMetric
 from evalkit.study.nodes import NodeKind
 from evalkit.study.offers import Availability, Machine, Offer
 from evalkit.study.sets import DEFAULT_SET, Gate, SetSpec
@@ -74,6 +75,26 @@ class Study(Settings):
         extra = [] if reference in variants else [written]
         return {**given, "reference": reference.name, "variants": [*extra, *listed]}
 
+    @field_validator("gates", mode="before")
+    @classmethod
+    def _functions_by_name(cls, gates: Any, info: ValidationInfo) -> Any:
+        """A gate may give only a function's name. Its set has the rest."""
+        listed = {
+            (spec.name, named.function.lower()): name
+            for spec in info.data.get("sets", ())
+            for name, named in spec.functions.items()
+        }
+
+        def in_full(gate: Any) -> Any:
+            if not isinstance(gate, dict):
+                return gate
+            written = str(gate.get("metric")).strip()
+            function = named.function if (named := FunctionMetric.parse(written)) else written
+            name = listed.get((str(gate.get("set")).strip(), function.lower()))
+            return gate | {"metric": name} if name else gate
+
+        return [in_full(gate) for gate in gates] if listed and isinstance(gates, list) else gates
+
     @model_validator(mode="after")
     def _consistent(self) -> "Study":
         if not (self.model or self.variants or self.offers):
@@ -102,6 +123,8 @@ class Study(Settings):
                 raise ValueError(f"gates.{index}: there is no set '{gate.set}'. {suggest(gate.set, sets)}")
             spec = sets[gate.set]
             known = [*(metric.name for metric in spec.task.metrics), *spec.listed_metrics]
+            if gate.metric not in known and (named := FunctionMetric.parse(gate.metric)):
+                raise ValueError(f"gates.{index}: add {named.function} to the 'metrics' of '{gate.set}' too.")
             if gate.metric not in known:
                 raise ValueError(
                     f"gates.{index}: a {spec.kind} set has no metric '{gate.metric}'. "

@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from math import inf
+from math import inf, nan
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +22,15 @@ from evalkit.inputs.sets import Item, ReferenceSet, read_table_set
 from evalkit.models.kinds import GENERATOR, ModelKind
 from evalkit.runtimes.protocols import Prompt
 from evalkit.study import SetSpec
+from evalkit.study.function_metric import FunctionMetric
 from evalkit.study.sets import EVALUATE_PREFIX
-from evalkit.tasks import matching
+from evalkit.tasks import functions, matching
 from evalkit.tasks.methods import WriteAnswers
 from evalkit.tasks.metric import (
     NEEDS_LABELS,
     NO_REFERENCE,
     Likeness,
+    Mean,
     Measure,
     Metric,
     ReferenceRecords,
@@ -139,11 +142,16 @@ def _expected(reference: ReferenceRecords) -> list[tuple[str, ...]]:
     return [tuple(text.split(" | ")) if labelled else () for text in reference.items["expected"]]
 
 
-def _best_constant(module: "Callable[[], TextModule]", reference: ReferenceRecords) -> float:
-    """The best that one text scores if it is given every time: none, or one of those most often expected."""
-    expected, scorer = _expected(reference), module()
+def _constants(expected: list[tuple[str, ...]]) -> list[str]:
+    """The texts to try as the answer to every item: none, and those most often expected."""
     common = [text for text, _ in Counter(text for texts in expected for text in texts).most_common(3)]
-    constants = [""] if len(set(expected)) == 1 else ["", *common]
+    return [""] if len(set(expected)) == 1 else ["", *common]
+
+
+def _best_constant(module: "Callable[[], TextModule]", reference: ReferenceRecords) -> float:
+    """The best that one text scores if it is given every time."""
+    expected, scorer = _expected(reference), module()
+    constants = _constants(expected)
     tried = [list(texts) for texts in expected[:: -(-len(expected) // _MOST_ITEMS)]]
     scores = [scorer.compute(predictions=[text] * len(tried), references=tried) for text in constants]
     return float(np.nan_to_num([each["score"] for each in scores]).max())
@@ -170,6 +178,52 @@ def _outside(name: str, own: Outputs, reference: Outputs | None) -> Measure:
         return _modules().outside_measure(name, own.outputs, wanted, own.groups)
     except StageError as error:
         return Unavailable(str(error))
+
+
+def _case(item: GenerateItem, output: str, references: Sequence[str]) -> functions.Case:
+    return functions.Case(item.id, item.messages[-1]["content"], output, references)
+
+
+def _by_function(name: str, own: Outputs, reference: Outputs | None) -> Measure:
+    try:
+        wanted = own.wanted(reference)
+    except StageError as error:
+        return Unavailable(str(error))
+    named = own.data.spec.functions[name]
+    cases = list(map(_case, own.data.items, own.outputs, wanted))
+    return Mean(functions.scores(named, cases), own.groups, *named.bounds)
+
+
+def _best_constant_by_function(name: str, reference: ReferenceRecords) -> float:
+    """Unknown once the set is not at hand: the run is then only being read, which runs none of its code."""
+    if not (data := reference.data):
+        return nan
+    named, tried, means = data.spec.functions[name], data.items[:: -(-len(data.items) // _MOST_ITEMS)], []
+    for text in _constants(_expected(reference)):
+        with suppress(InputError):  # no variant gave this text
+            means.append(
+                functions.scores(named, [_case(item, text, item.references) for item in tried]).mean()
+            )
+    return float((min if named.better == "lower" else max)(means, default=nan))
+
+
+def _function_metric(named: FunctionMetric) -> Metric:
+    (low, high), lower = named.bounds, named.better == "lower"
+    unit = f"{low:g} to {high:g}"
+    return Metric(
+        named.name,
+        "lower" if lower else "higher",
+        partial(_by_function, named.name),
+        label=named.function.replace("_", " ").strip(),
+        meaning=f"The study's own function {named.function} scores each answer from {unit}, and "
+        f"{named.better or 'higher'} is better.",
+        unit=unit,
+        bounds=named.bounds,
+        relative=named.bounds != (0, 1),
+        swing=high - low,
+        trivial=Trivial("a constant answer", partial(_best_constant_by_function, named.name)),
+        paired=partial(paired_means, bounds=named.bounds),
+    )
 
 
 class GenerateTask(Task):
@@ -205,6 +259,13 @@ class GenerateTask(Task):
             [Work(WriteAnswers(data.spec.max_tokens, data.spec.stop), prompts, 16)], partial(Outputs.of, data)
         )
 
+    def check_functions(self, data: ReferenceSet) -> None:
+        tried = data.items[: functions.PROBED_ITEMS]
+        answers = [item.references or (item.messages[-1]["content"],) for item in tried]
+        for named in data.spec.functions.values():
+            right = [_case(item, texts[0], texts[:1]) for item, texts in zip(tried, answers, strict=True)]
+            functions.check(named, right)
+
     def check_metrics(self, names: Sequence[str], trust_remote_code: bool) -> None:
         outside = [name for name in names if name.startswith(EVALUATE_PREFIX)]
         for module in (name.removeprefix(EVALUATE_PREFIX).partition(":")[0] for name in outside):
@@ -219,6 +280,8 @@ class GenerateTask(Task):
         return self.measured(None, data.spec.metrics)[0]
 
     def metric(self, name: str) -> Metric | None:
+        if named := FunctionMetric.parse(name):
+            return _function_metric(named)
         if not name.startswith(EVALUATE_PREFIX):
             return super().metric(name)
         return Metric(

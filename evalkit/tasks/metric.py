@@ -32,17 +32,21 @@ class Measure:
 
 @dataclass
 class Mean(Measure):
-    """Scores from 0 to 1, one an item."""
+    """Scores that cannot leave their bounds, one an item."""
 
     scores: np.ndarray
     groups: np.ndarray
+    least: float = 0
+    most: float = 1
 
     def __post_init__(self) -> None:
         self.item_scores = self.scores = self.scores.astype(float)
-        self.value, self.unseen = bounded_mean(self.scores, self.groups), unseen_share(self.groups)
+        self.value = bounded_mean(self.scores, self.groups, self.least, self.most)
+        self.unseen = unseen_share(self.groups) * (self.most - self.least)
 
     def minus(self, reference: "Mean") -> Interval:
-        return bounded_mean(self.scores - reference.scores, self.groups, -1, 1)
+        span = self.most - self.least
+        return bounded_mean(self.scores - reference.scores, self.groups, -span, span)
 
 
 @dataclass
@@ -113,10 +117,10 @@ class SharedItems(NamedTuple):
         return pd.factorize(self.new["group"])[0] if "group" in self.new else np.arange(len(self.new))
 
 
-def paired_means(name: str, items: SharedItems) -> Shift | None:
+def paired_means(name: str, items: SharedItems, bounds: tuple[float, float] = (0, 1)) -> Shift | None:
     if name not in items.old:
         return None
-    old, new = (Mean(side[name].to_numpy(float), items.groups) for side in items)
+    old, new = (Mean(side[name].to_numpy(float), items.groups, *bounds) for side in items)
     return Shift.between(old, new)
 
 

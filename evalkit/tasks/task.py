@@ -143,6 +143,9 @@ class Task(ABC):
     def check_metrics(self, names: Sequence[str], trust_remote_code: bool) -> None:  # noqa: B027
         """Raises InputError where one of them could not be taken, before any model loads."""
 
+    def check_functions(self, data: ReferenceSet) -> None:  # noqa: B027
+        """Likewise for the user's own, which are tried on some of the items. It runs their code."""
+
     def preview(self, data: ReferenceSet, models: Sequence[ModelInfo]) -> SetPreview:
         first = {key: value for key, value in asdict(data.items[0]).items() if key != "group"}
         return SetPreview("items", len(data.items), data.total, first, self.main_metric(data, models[0].kind))

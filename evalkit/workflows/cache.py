@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from evalkit.core import host
 from evalkit.core.files import cache_dir, locked
+from evalkit.study import stored
 
 
 class Area(NamedTuple):
@@ -26,6 +27,7 @@ AREAS = {
     "tokens": Area("tokenized texts", rf"{_KEY}\.npz"),
     "checks": Area("conversion checks", rf"{_KEY}\.json"),
     "hashes": Area("hashes of large files", _KEY),
+    stored.FOLDER: Area("tables and functions given in Python; runs keep copies", stored.NAMES),
     "received": Area("files that a Ray run sent to this node", _KEY),
     "scratch": Area("leftovers of conversions", r"tmp\w{8}"),
     "converter": Area("llama.cpp's converter, never pruned", r"[\d.]+\.zip"),  # only a network brings it back

@@ -154,6 +154,7 @@ def _identity(part: Part) -> dict[str, Any]:
         if sha256 := info.data.get(spec.name, SetEntry()).sha256:
             known[f"the hash of set '{spec.name}'"] = sha256[:16]
         settings = spec.model_dump(exclude={"path", "metrics"})
+        settings |= {named.function: (name, named.source_hash) for name, named in spec.functions.items()}
         known |= {f"'{key}' of set '{spec.name}'": value for key, value in settings.items()}
     if sha256 := info.traffic.sha256:
         known["the hash of the request log"] = sha256[:16]

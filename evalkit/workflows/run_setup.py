@@ -19,6 +19,7 @@ from evalkit.run.findings import store_findings
 from evalkit.run.manifest import LogEntry
 from evalkit.stages.cost import check_offers
 from evalkit.study import Overrides, Study, parse_overrides, stored_study
+from evalkit.study.stored import kept
 from evalkit.workflows.as_run import forget_result, keep_result
 from evalkit.workflows.check import Checked
 from evalkit.workflows.study_request import StudyRequest, as_flags
@@ -145,7 +146,8 @@ def _store(run: Run, request: StudyRequest, study: Study, log: RequestLog | None
         run.update_manifest(traffic=LogEntry())
     with atomic(run.resolved_study) as partial:
         partial.write_text(
-            yaml.safe_dump(study.dump(), sort_keys=False, allow_unicode=True), encoding="utf-8"
+            yaml.safe_dump(kept(study.dump(), run.path), sort_keys=False, allow_unicode=True),
+            encoding="utf-8",
         )
 
 

@@ -3,19 +3,21 @@
 import json
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from evalkit.core.errors import InputError
-from evalkit.core.files import bundled
+from evalkit.core.files import bundled, cache_dir
 from evalkit.run import Run
 from evalkit.run.manifest import RequestEntry
 from evalkit.study import Overrides, Study, build_study, load_study, parse_overrides
+from evalkit.study.loading import study_in
+from evalkit.study.stored import FOLDER, files_of, taken_in
 from evalkit.workflows.trust import enclosing_run, named_code, refuse_code
 
-StudyLike = Study | str | os.PathLike[str]
+StudyLike = Study | Mapping[str, Any] | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,14 @@ class StudyRequest:
     @classmethod
     def of_run(cls, run: Run) -> "StudyRequest":
         stored = run.info.request
-        study = build_study(stored.study, where=str(run.path))
-        return cls(study, stored.study_file, stored.folder, stored.overrides)
+        return cls(study_in(run, stored.study), stored.study_file, stored.folder, stored.overrides)
 
     def amended(self, overrides: Overrides) -> "StudyRequest":
         """Paths in the new overrides count from the working folder."""
         changes = parse_overrides(overrides)
         earlier = {key: value for key, value in self.overrides.items() if key not in changes}
-        study = build_study(self.study.dump(), changes, where="--set")
+        before = self.study.dump()
+        study = _with_files_stored(build_study(before, changes, where="--set"), but=files_of(before))
         return replace(self, study=study, overrides=earlier | changes)
 
     def refuse_received_code(self) -> None:
@@ -60,9 +62,18 @@ class StudyRequest:
 
     def _repeats(self) -> bool:
         try:
-            return self.study_file is not None and load_study(self.study_file, self.overrides) == self.study
+            if self.study_file is None:
+                return False
+            study = load_study(self.study_file, self.overrides)
+            in_cache = any(Path(file).parent == cache_dir(FOLDER) for file in files_of(study.dump()))
+            return not in_cache and _with_files_stored(study) == self.study  # the cache may be emptied
         except InputError:
             return False
+
+
+def _with_files_stored(study: Study, but: Collection[str] = ()) -> Study:
+    content = study.dump()
+    return study if (stored := taken_in(content, but)) == content else build_study(stored)
 
 
 def own_notebooks(folder: str) -> Path | None:
@@ -94,9 +105,8 @@ def study_file(given: str | os.PathLike[str]) -> Path:
 def make_request(study: StudyLike | None, overrides: Overrides = None) -> StudyRequest:
     """Without a study, the overrides are the whole of it."""
     changes = parse_overrides(overrides)
-    if study is None or isinstance(study, Study):
-        return StudyRequest(
-            build_study(study.dump() if study else {}, changes), None, str(Path.cwd()), changes
-        )
+    if study is None or isinstance(study, Study | Mapping):
+        content = study.dump() if isinstance(study, Study) else study or {}
+        return StudyRequest(_with_files_stored(build_study(content, changes)), None, str(Path.cwd()), changes)
     file = study_file(study)
-    return StudyRequest(load_study(file, changes), str(file), str(file.parent), changes)
+    return StudyRequest(_with_files_stored(load_study(file, changes)), str(file), str(file.parent), changes)

@@ -20,6 +20,7 @@ from evalkit.run import Run
 from evalkit.runtimes.runtime import runtime_of
 from evalkit.study import Study
 from evalkit.study.sets import metric_of
+from evalkit.study.stored import FOLDER
 from evalkit.workflows.as_run import as_run
 
 CURE = "If you trust it, add --trust, or trust=True in Python."
@@ -48,7 +49,8 @@ def _links(run: Run) -> dict[str, str]:
     """The symbolic links through which a write could leave the folder, each with its target."""
     roots = [run.path / name for name in _WRITTEN_INTO]
     inside = (path for root in roots if not root.is_symlink() for path in root.rglob("*"))
-    found = (path for path in (run.path / "records", as_run(run).path, *roots, *inside) if path.is_symlink())
+    replaced_in = (run.path / "records", run.path / FOLDER, as_run(run).path)
+    found = (path for path in (*replaced_in, *roots, *inside) if path.is_symlink())
     return {str(path.relative_to(run.path)): str(path.readlink()) for path in found}
 
 
@@ -116,6 +118,8 @@ def named_code(study: Study) -> Iterator[str]:
         yield from runtime_of(variant).named_code(variant)
     for spec in study.sets:
         yield from (f"the module {name}" for name in study.metrics_of(spec) if metric_of(name).outside)
+        for named in spec.functions.values():
+            yield f"the function {named.function}, in {Path(named.file).name}"
     if study.trust_remote_code:
         yield "a model's own code (trust_remote_code)"
     if study.llama_cpp_source:

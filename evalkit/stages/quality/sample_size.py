@@ -1,6 +1,6 @@
 """How many items a gate takes: at the least, and to settle one that is too close to tell."""
 
-from math import ceil, floor, isnan, log, log10, nan
+from math import ceil, floor, isfinite, isnan, log, log10, nan
 from typing import NamedTuple
 
 import numpy as np
@@ -112,5 +112,11 @@ def _room(gate: Gate, unit: str) -> float | None:
         return 0
     if unit != "items" or metric.outside:
         return None
-    room = 1 - gate.at_least if gate.at_least is not None else gate.margin or gate.at_most or 0
+    low, high = metric.bounds
+    if gate.at_least is not None:
+        room = high - gate.at_least
+    elif gate.at_most is not None:
+        room = gate.at_most - max(low, 0)
+    else:
+        room = (gate.margin or 0) * (max(high, -low) if gate.relative and isfinite(high) else 1)
     return room / metric.swing

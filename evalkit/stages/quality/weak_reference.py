@@ -69,8 +69,12 @@ def weakness(gate: Gate, reference: pd.DataFrame) -> Weakness | None:
 
 def _beats_trivial(row: pd.Series) -> bool:
     """By its whole interval; or, since a small set has a wide one, by half of the way to a perfect score."""
-    lead = row["value"] - row["trivial"]
-    return bool(row["low"] > row["trivial"] or (lead > 0 and lead >= (1 - row["trivial"]) / 2))
+    metric = metric_of(row["metric"])
+    worst, perfect = (
+        (row["high"], metric.bounds[0]) if metric.lower_is_better else (row["low"], metric.bounds[1])
+    )
+    sure, lead, way = (metric.sign * (each - row["trivial"]) for each in (worst, row["value"], perfect))
+    return bool(sure > 0 or (lead > 0 and lead >= way / 2))
 
 
 def _no_better(gate: Gate, row: pd.Series, sound: list[str]) -> Weakness:
@@ -80,7 +84,7 @@ def _no_better(gate: Gate, row: pd.Series, sound: list[str]) -> Weakness:
         return Weakness(f"{subject} is not defined, as where all scores are equal, {_SO}", f"Check {check}")
     how = known.how if (known := metric_of(row["metric"]).trivial) else "a constant answer"
     value, trivial = (show_number(round(row[name], 9), 3) for name in ("value", "trivial"))
-    ahead = row["value"] > row["trivial"]
+    ahead = metric_of(row["metric"]).sign * (row["value"] - row["trivial"]) > 0
     against = f"which {row['n']:,.0f} items cannot tell from" if ahead else "no better than"
     reason = f"{subject} is {value}, {against} the {trivial} of {how}, {_SO}"
     if sound:

@@ -58,6 +58,8 @@ def validate(given: Study, measuring: bool = True) -> Checked:
             runtime_of(variant).check(variant, resolved.sources.get(variant.name), study)
     for spec in study.sets if measuring else ():
         spec.task.check_metrics(study.metrics_of(spec), study.trust_remote_code)
+    for data in sets if measuring else ():
+        data.spec.task.check_functions(data)
     previews = {data.spec.name: data.spec.task.preview(data, list(models.values())) for data in sets}
     defaults = list(resolved.defaults)
     if sets and not study.gates:

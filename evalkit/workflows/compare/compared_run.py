@@ -63,6 +63,11 @@ class ComparedRun:
         content = self.info.data[name].sha256
         return {"content": content, **spec.model_dump(exclude=_CHOOSING_ITEMS), "examples": examples}
 
+    def function_hash(self, name: str, metric: str) -> str | None:
+        """Of the source, where that metric of the set is a user's function."""
+        found = (spec.functions.get(metric) for spec in self.study.sets if spec.name == name)
+        return named.source_hash if (named := next(found, None)) else None
+
     def material(self, name: str) -> dict[str, Any]:
         """The items themselves, however they are asked."""
         return {key: value for key, value in self.data(name).items() if key in ("content", "kind", "window")}

@@ -186,6 +186,8 @@ def _figures(scores: Scores) -> Iterator[Difference | RunChange]:
         if key not in scores.after:
             if new.variants[pair.new]["status"] == "ok":  # or else that is the finding
                 yield _gap(f"{name}, {pair.label}", f"the new run has no {key}.")
+        elif old.function_hash(scores.sets.old, key) != new.function_hash(name, key):
+            yield _gap(f"{name}, {key}", "the function was edited, so its scores do not compare.")
         elif pd.isna(scores.after[key]["value"]):
             yield _lost(pair, name, scores.after[key])
         elif relative and (pair.old.variant, pair.new.variant) == (old.study.reference, new.study.reference):
@@ -286,6 +288,8 @@ def _gates(scores: Scores) -> Iterator[RunChange]:
     new, pair, name = scores.new, scores.pair, scores.sets.new
     rows = [row for row in new.rows("gates", pair.new).to_dict("records") if row["set"] == name]
     for gate in (gate for gate in new.study.gates if gate.set == name):
+        if scores.old.function_hash(scores.sets.old, gate.metric) != new.function_hash(name, gate.metric):
+            continue
         now, was = _verdict(rows, gate), _old_verdict(scores, gate)
         if now and was and was != now:
             text = f"{pair.label}: the gate on {name} ({gate.metric} {gate.rule}) went from {was} to {now}."
