@@ -100,13 +100,14 @@ def taken_in(content: Content, but: Collection[str] = ()) -> Content:
 
 
 def restored(content: Content, run_folder: Path) -> Content:
-    """With this machine's cache in place of its author's. A file that the run lacks is left as it is named."""
+    """With this machine's cache in place of its author's. Only a measurement misses a file that is lost."""
 
     def restore(path: str) -> str:
         if not is_stored(path):
             return path
         cached = cache_dir(FOLDER) / PurePath(path).name
-        return str(cached) if _copy(run_folder / FOLDER / cached.name, cached) else path
+        _copy(run_folder / FOLDER / cached.name, cached)
+        return str(cached)
 
     return _moved(content, restore)
 

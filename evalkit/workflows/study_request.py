@@ -33,7 +33,12 @@ class StudyRequest:
     @classmethod
     def of_run(cls, run: Run) -> "StudyRequest":
         stored = run.info.request
-        return cls(study_in(run, stored.study), stored.study_file, stored.folder, stored.overrides)
+        study, overrides = study_in(run, stored.study), json.dumps(stored.overrides)
+        for then, now in zip(files_of(stored.study), files_of(study.dump()), strict=False):
+            overrides = overrides.replace(
+                json.dumps(then)[1:-1], json.dumps(now)[1:-1]
+            )  # the cache may have moved
+        return cls(study, stored.study_file, stored.folder, json.loads(overrides))
 
     def amended(self, overrides: Overrides) -> "StudyRequest":
         """Paths in the new overrides count from the working folder."""

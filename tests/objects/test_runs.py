@@ -18,7 +18,6 @@ from evalkit.workflows.merge import merge
 from evalkit.workflows.run_setup import is_current
 from evalkit.workflows.study_request import StudyRequest, make_request
 from tests import in_process
-from tests.report.pages import words
 from tests.steps import STEPS, figure
 
 OPENINGS = [f"{number} {word}" for number in range(8) for word in ("is", "of", "for", "in", "and")]
@@ -76,7 +75,8 @@ def toys():
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return evalkit.run_study(study(), tmp_path_factory.mktemp("objects") / "run")
+    folder = tmp_path_factory.mktemp("objects") / "run"
+    return evalkit.run_study(study(workload={}), folder, overrides={"workload.log": LOG})
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_the_function_is_measured_gated_and_reported(run):
     assert row["value"] == pytest.approx(by_hand["toy4"]) and 1 < row["low"] < row["value"] < row["high"]
     assert row["delta_low"] < row["delta"] == pytest.approx(by_hand["toy4"] - by_hand["toy16"])
     assert figure(run.table("gates"), "verdict", variant="toy4", metric=name) == "pass"
-    assert "gap on qa at most 30" in words(run.report.read_text()) and len(run.records("traffic")) == len(LOG)
+    assert "gap on qa at most 30" in run.report.read_text() and len(run.records("traffic")) == len(LOG)
 
 
 def test_a_reference_that_a_constant_answer_beats_is_no_yardstick(run):
@@ -128,7 +128,7 @@ def test_a_received_folder_is_read_and_decided_without_running_its_code(run, rec
     decided = evalkit.decide(received.path, {"workload.log": LOG[:50], "gates.0.at_most": 1})
     assert len(decided.records("traffic")) == 50 and "fail" in set(decided.table("gates")["verdict"])
     assert len(list(received.path.glob("inputs/*.parquet"))) == 3  # the run's own log stays
-    assert any("gap" in change.text for change in compare_runs(run.path, received.path).changes)
+    assert any("gap" in change.text for change in compare_runs(run, received).changes)
     for given, folder in ((received.resolved_study, tmp_path / "new"), ("", received.path)):
         with pytest.raises(InputError, match="names the function gap"):
             take(given, folder)
@@ -137,6 +137,8 @@ def test_a_received_folder_is_read_and_decided_without_running_its_code(run, rec
 
 def test_a_received_folder_is_measured_on_trust_with_another_cache(run, received, tmp_path, monkeypatch):
     monkeypatch.setenv("EVALKIT_CACHE", str(tmp_path / "cache"))
+    request = StudyRequest.of_run(received)
+    assert request.overrides["workload.log"] == request.study.workload.log
     again = take("", received.path, trust=True)
     pd.testing.assert_frame_equal(again.table("quality"), run.table("quality"))
 
@@ -157,7 +159,7 @@ def test_an_edited_function_is_scored_anew_and_not_set_against_the_old(run, tmp_
     take(study(short), edited.path)
     assert figure(edited.table("quality"), variant="toy4", metric="python:short") == 0.25
     assert len(list(edited.path.glob("inputs/short-*.py"))) == 1
-    about = [change for change in compare_runs(run.path, edited.path).changes if change.area == "quality"]
+    about = [change for change in compare_runs(run, edited).changes if change.area == "quality"]
     assert [change.text for change in about if "short" in change.text] == [
         "qa, python:short: the function was edited, so its scores do not compare."
     ]
