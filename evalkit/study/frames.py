@@ -31,7 +31,7 @@ def frame_file(given: pd.DataFrame | pd.Series) -> File:
         raise InputError(f"two columns are named '{max(names, key=names.count)}'. Rename or remove one.")
     if all(array is not None for array in arrays):
         return _parquet(pa.Table.from_arrays(arrays, names))
-    rows = zip(*([_plain(cell, name) for cell in cells] for name, cells in columns), strict=True)
+    rows = zip(*([_plain(cell, name) for cell in cells.array] for name, cells in columns), strict=True)
     lines = (json.dumps(dict(zip(names, row, strict=True)), ensure_ascii=False) for row in rows)
     return ".json", ("[" + ",\n".join(lines) + "]\n").encode(errors="replace")
 
@@ -59,6 +59,9 @@ def _require_rows(count: int) -> None:
 
 def _parquet(table: pa.Table) -> File:
     """Without metadata and chunks, which differ between equal tables."""
+    for at, cells in enumerate(table.columns):
+        if pa.types.is_float32(cells.type):  # or a reference of 0.1 would read 0.10000000149011612
+            table = table.set_column(at, table.column_names[at], cells.cast(pa.string()).cast(pa.float64()))
     pq.write_table(table.replace_schema_metadata().combine_chunks(), buffer := pa.BufferOutputStream())
     return ".parquet", buffer.getvalue().to_pybytes()
 
@@ -104,6 +107,8 @@ def _plain(cell: Any, column: str) -> Any:
         return sorted((_plain(each, column) for each in cell), key=str)
     if pd.isna(cell) is True:
         return None
+    if isinstance(cell, np.floating):
+        return float(str(cell))
     if isinstance(cell, (*_AS_TEXT, np.datetime64, np.timedelta64)):
         return str(cell)
     if isinstance(cell := cell.item() if isinstance(cell, np.generic) else cell, bytes):

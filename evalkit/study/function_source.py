@@ -19,7 +19,7 @@ from typing import Any
 from evalkit.core.errors import InputError
 
 _FUTURE = "from __future__ import annotations\n"  # so that nothing is needed only for a type
-_SECRET = re.compile(r"(?i)api_?key|secret|passw(or)?d|(hf|api|auth|access)_?token")
+_SECRET = re.compile(r"(?i)((api|secret|access)_?key|secret|passw(or)?d|(hf|api|auth|access)_?token)\W*$")
 _IN_A_FILE = "Put it in a file, and name it as python:FILE.py:FUNCTION."
 
 
@@ -109,7 +109,9 @@ class _Module:
     def _literal(self, name: str, value: Any) -> str:
         kind = type(value)
         if kind is str and _SECRET.search(name):
-            raise InputError(f"'{name}' may be a secret. Read it from os.environ inside the function.")
+            raise InputError(
+                f"'{name}' may be a secret. Read it from os.environ inside the function, or rename it."
+            )
         if kind is float and not math.isfinite(value):
             return f"float('{value}')"
         if value is None or kind in (bool, int, float, str, bytes, range):

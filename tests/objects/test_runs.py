@@ -93,7 +93,7 @@ def test_the_function_is_measured_gated_and_reported(run):
     assert row["value"] == pytest.approx(by_hand["toy4"]) and 1 < row["low"] < row["value"] < row["high"]
     assert row["delta_low"] < row["delta"] == pytest.approx(by_hand["toy4"] - by_hand["toy16"])
     assert figure(run.table("gates"), "verdict", variant="toy4", metric=name) == "pass"
-    assert "gap on qa at most 30" in run.report.read_text() and len(run.records("traffic")) == len(LOG)
+    assert "Gap on qa at most 30" in run.report.read_text() and len(run.records("traffic")) == len(LOG)
 
 
 def test_a_reference_that_a_constant_answer_beats_is_no_yardstick(run):

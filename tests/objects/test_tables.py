@@ -62,6 +62,12 @@ def test_cells_of_mixed_types_arrive_as_they_were(cells, references):
     assert [item.references for item in items(QA.assign(answer=pd.Series(cells, dtype=object)))] == references
 
 
+@pytest.mark.parametrize("other", [0, [0, "a", None]])
+def test_single_precision_numbers_read_as_they_are_shown(other):
+    frame = QA.assign(answer=np.float32([0.1, 0.2, 3]), other=other)
+    assert [item.references for item in items(frame)] == [("0.1",), ("0.2",), ("3",)]
+
+
 def test_a_series_is_a_text():
     assert [item.text for item in items(pd.Series(["First.", "Second."]), "text")] == ["First.", "Second."]
 
