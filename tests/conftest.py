@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import signal
@@ -15,6 +16,10 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SLOWEST = ("test_known_figures", "test_faults", "test_ray", "test_pipeline")
+# Workers import the toy runtime and task from here, wherever they are started.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
@@ -79,3 +84,27 @@ def tiny_gguf(tiny_model):
         trust_remote_code=False,
     )
     return target
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """For one module only: while it lives, Playwright holds the thread's event loop."""
+    if not (
+        chromium := shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    ):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=chromium)
+        yield launched
+        launched.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def away_from_the_checkout(tmp_path_factory):
+    """Opening a stage notes it in the project's outputs/, which must not be the developer's own."""
+    with contextlib.chdir(tmp_path_factory.mktemp("project")):
+        yield

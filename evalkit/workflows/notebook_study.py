@@ -172,9 +172,8 @@ def _earlier_changes(given: Parameters, before: Run | None) -> dict[str, Any]:
     """A notebook's overrides hold in the others too, until that notebook is opened without them."""
     if not (before and _same_source(given, before) and is_own(before)):
         return {}
-    info = before.info
-    replaced = (*info.given_by.get(given.stage, ()), *given.changes)
-    return {key: value for key, value in info.request.overrides.items() if key not in replaced}
+    replaced = (*before.info.given_by.get(given.stage, ()), *given.changes)
+    return {key: value for key, value in StudyRequest.of_run(before).overrides.items() if key not in replaced}
 
 
 def _changes_a_default(given: Parameters, before: Run, earlier: dict[str, Any]) -> bool:

@@ -52,20 +52,3 @@ def report_of(run_of):
 @pytest.fixture(scope="session")
 def page_of(report_of):
     return cache(lambda case: BeautifulSoup(report_of(case).read_text(encoding="utf-8"), "html.parser"))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    """For one module only: while it lives, Playwright holds the thread's event loop."""
-    if not (
-        chromium := shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    ):
-        pytest.skip("Chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=chromium)
-        yield launched
-        launched.close()

@@ -1,10 +1,6 @@
-import json
 import os
-import secrets
 import shlex
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,16 +8,16 @@ import pytest
 from bs4 import BeautifulSoup
 from playwright.sync_api import expect
 
+import evalkit
 from evalkit.core.errors import InputError
 from evalkit.study import stored_study
 from evalkit.workflows.explore import Explorer, newest_run
-from tests.commands import until
+from tests.lab.jupyterlab import PATIENCE_S, jupyterlab
 from tests.report.runs import PROMPT
 
 pytestmark = pytest.mark.slow
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "explore.ipynb"
-PATIENCE_S = 90
 
 
 def found(widget, selector):
@@ -60,6 +56,51 @@ def test_each_control_changes_the_decision_and_the_folder_stays_as_it_was(run_of
     assert {file: file.stat().st_mtime_ns for file in run.path.rglob("*")} == before
 
 
+def test_it_shows_what_its_command_gives_also_after_that_was_run(copy_of, no_kernel, no_pictures):
+    run = copy_of("usual")
+    explorer = Explorer(run.path)
+    explorer.what_if()
+
+    def first_screen(html):
+        answer = BeautifulSoup(html, "html.parser").find(id="answer")
+        return [each.get_text() for each in answer.select("h1, .ek-lead, dl, aside")]
+
+    def keep():
+        shown = first_screen(explorer.outcome.value)
+        evalkit.decide(run.path, shlex.split(found(explorer.outcome, "pre")[0])[4::2])
+        assert first_screen(run.report.read_text("utf-8")) == shown
+        return shown[0]
+
+    explorer.traffic.value = 10
+    explorer.fields["machine.price"].value = "30/month"
+    tenfold = keep()
+    explorer.fields["machine.price"].value = "20/month"
+    assert explorer.overrides == {"machine.price": "20/month"}
+    assert keep() != tenfold and run.study.workload.scale == 10
+    explorer.traffic.value = 1
+    assert keep() == "Run 2 replicas of q8_0 on vps, for $40 a month"
+
+
+def test_it_follows_a_change_that_a_notebook_made_and_has_not_decided(copy_of):
+    run = copy_of("usual")
+    explorer = Explorer(run.path)
+    evalkit.open_stage("cost", run_dir=run.path, overrides="machine.price=25/month")
+    explorer.fields["slo.error_rate"].value = "2%"
+    assert not run.decision and explorer.fields["machine.price"].value == "25/month"
+    assert found(explorer.outcome, "h1") == ["Run 2 replicas of q8_0 on vps, for $50 a month"]
+
+
+def test_a_fault_of_any_kind_replaces_the_answer(run_of, monkeypatch):
+    explorer = Explorer(run_of("offers only").path)
+    explorer.what_if()
+    monkeypatch.setattr("evalkit.workflows.explore.what_if", lambda *_: 1 / 0)
+    explorer.traffic.value = 2
+    assert (
+        found(explorer.outcome, "h1") == []
+        and "ZeroDivisionError" in found(explorer.outcome, "[role=alert]")[0]
+    )
+
+
 def test_a_bad_value_replaces_the_answer_with_its_cure(run_of):
     explorer = Explorer(run_of("offers only").path)
     explorer.fields["offers.box.price"].value = "cheap"
@@ -94,44 +135,16 @@ def test_without_a_folder_the_newest_finished_run_is_taken(tmp_path, monkeypatch
     assert newest_run() == (tmp_path / "outputs" / "b" / "new").resolve()
 
 
-@pytest.fixture
-def lab(run_of, tmp_path):
-    """The address of explore.ipynb in a JupyterLab of its own, on loopback, with one run beside it."""
+def test_the_notebook_runs_in_jupyterlab_and_its_widgets_answer(browser, run_of, tmp_path):
     shutil.copytree(run_of("usual").path, tmp_path / "outputs" / "study" / "run")
     shutil.copy(NOTEBOOK, tmp_path)
-    folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
-    environment = (
-        os.environ
-        | dict.fromkeys(folders, str(tmp_path / "jupyter"))
-        | {"JUPYTER_TOKEN": secrets.token_hex()}
-    )
-    options = [
-        "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--LabApp.news_url=None",
-        "--LabApp.extension_manager=readonly", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-    ]  # fmt: skip
-    with (tmp_path / "lab.log").open("w") as log:
-        command = [sys.executable, "-m", "jupyterlab", *options]
-        server = subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=log, stderr=log)
-    try:
-        started, said = tmp_path / "jupyter" / f"jpserver-{server.pid}.json", (tmp_path / "lab.log").read_text
-        until(
-            lambda: server.poll() is not None or ("is running at" in said() and started.exists()), PATIENCE_S
-        )
-        assert server.poll() is None, said()
-        details = json.loads(started.read_text())
-        yield f"{details['url']}lab/tree/explore.ipynb?token={details['token']}"
-    finally:
-        server.terminate()
-        server.wait(60)
+    with jupyterlab(tmp_path, browser) as lab:
+        page = lab.open("explore.ipynb")
+        lab.run_all()
+        answers_as_it_is_asked(page)
 
 
-def test_the_notebook_runs_in_jupyterlab_and_its_widgets_answer(browser, lab):
-    page = browser.new_page(viewport={"width": 1400, "height": 2600})
-    page.set_default_timeout(PATIENCE_S * 1000)
-    page.goto(lab)
-    page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.locator(".lm-Menu [data-command='runmenu:run-all']").click()
+def answers_as_it_is_asked(page):
     patiently, headline = {"timeout": PATIENCE_S * 1000}, page.locator(".evalkit h1")
     expect(headline).to_have_text("Run 2 replicas of q8_0 on vps, for $40 a month", **patiently)
     price = page.get_by_label("vps: price")

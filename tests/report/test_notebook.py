@@ -26,7 +26,11 @@ evalkit.open_run(report.run.path).figure("overview")"""
 
 
 def test_the_notebook_has_a_cell_for_each_section_in_order():
-    calls = [cell.source for cell in nbformat.read(NOTEBOOK, 4).cells if cell.source.startswith("report.")]
+    calls = [
+        cell.source.rstrip(";")
+        for cell in nbformat.read(NOTEBOOK, 4).cells
+        if cell.source.startswith("report.")
+    ]
     assert calls == [f"report.{name}()" for name in ("answer", *SECTIONS, "save")]
 
 
@@ -42,7 +46,7 @@ def test_under_plain_papermill_the_users_cells_are_in_the_report(copy_of, tmp_pa
     assert done.returncode == 0, done.stderr
     outputs = {cell.source: cell.get("outputs") for cell in nbformat.read(tmp_path / "out.ipynb", 4).cells}
     assert outputs["report.quality()"] == []
-    assert "cells below this one are not in the report" in outputs["report.save()"][0].text
+    assert "cells below this one are not in the report" in outputs["report.save();"][0].text
 
     written = run.report.read_text(encoding="utf-8")
     assert export(tmp_path / "out.ipynb", run).read_text(encoding="utf-8") == written
