@@ -16,10 +16,6 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SLOWEST = ("test_known_figures", "test_faults", "test_ray", "test_pipeline")
-# Workers import the toy runtime and task from here, wherever they are started.
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
-)
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 

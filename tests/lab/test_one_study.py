@@ -1,5 +1,6 @@
 """A study is named once, and opening a stage costs nothing that was measured."""
 
+import contextlib
 import shutil
 
 import pytest
@@ -26,11 +27,11 @@ def measured(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(RUNTIMES, "toy", "tests.toy_runtime:TOY")
         patch.setattr("evalkit.report.drawing.svg_address", lambda *_: "data:,")
-        patch.chdir(project / "notebooks")
-        for name, steps in (STEPS | {"report": "save"}).items():
-            stage = evalkit.open_stage(name, "toy.yaml" if name == "quantize" else "")
-            for step in steps.split():
-                getattr(stage, step)()
+        with contextlib.chdir(project / "notebooks"):
+            for name, steps in (STEPS | {"report": "save"}).items():
+                stage = evalkit.open_stage(name, "toy.yaml" if name == "quantize" else "")
+                for step in steps.split():
+                    getattr(stage, step)()
         yield project, shutil.copytree(project, tmp_path_factory.mktemp("spare") / "project")
 
 
