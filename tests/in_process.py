@@ -31,7 +31,7 @@ def command(*words):
             signal.signal(signal.SIGTERM, handler)
 
 
-def execute(notebook, executed, parameters, environment, log_file, tick):
+def execute(notebook, executed, parameters, environment, log_file, tick, shared=None):
     """In place of `kernel.execute`: the notebook's own cells, with what each shows kept as its output."""
     content, names = nbformat.read(notebook, 4), {}
     with mock.patch.dict(os.environ, environment):

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and a typo answer at once."""
 
 import errno
+import gc
 import signal
 import sys
 
@@ -29,7 +30,15 @@ for upkeep_command in (upkeep.init, upkeep.schema, upkeep.compare, upkeep.cache)
     app.command()(upkeep_command)
 
 
+def _start_sooner() -> None:
+    """For a process that is evalkit's alone, so never in the library."""
+    # With JupyterLab installed, jsonschema spends seconds on a grammar of IRIs, which no notebook has.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+    gc.set_threshold(50_000)  # imports make many objects, and little garbage
+
+
 def main() -> None:
+    _start_sooner()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-ups run
     try:
         app(prog_name="evalkit")

@@ -1,4 +1,7 @@
-"""The commands that take a study from its file to its report."""
+"""The commands that take a study from its file to its report.
+
+Each reads the study before it imports the stages, so that a mistyped key is refused at once.
+"""
 
 import json
 from dataclasses import asdict
@@ -25,16 +28,18 @@ def run(
     trust: Trust = False,
 ) -> None:
     """Run a study's notebooks, and write its report."""
-    from evalkit.cli.printing import show_answer, show_comparison, show_objections
     from evalkit.study import parse_overrides
-    from evalkit.workflows.compare import stored_comparison
-    from evalkit.workflows.pipeline import run_study, stages_in
-    from evalkit.workflows.strict import objections
+    from evalkit.workflows.study_request import make_request
 
     named = {"baseline": str(baseline.expanduser().absolute())} if baseline else {}
-    results = run_study(
-        study, out, only=only, overrides=parse_overrides(settings) | named, ray=ray, trust=trust
-    )
+    request = make_request(study, parse_overrides(settings) | named)
+
+    from evalkit.cli.printing import show_answer, show_comparison, show_objections
+    from evalkit.workflows.compare import stored_comparison
+    from evalkit.workflows.pipeline import run_request, stages_in
+    from evalkit.workflows.strict import objections
+
+    results = run_request(request, out, stages_in(only), ray=ray, trust=trust)
     if comparison := stored_comparison(results):
         show_comparison(comparison)
     show_answer(results)
@@ -54,6 +59,13 @@ def decide(
     trust: Trust = False,
 ) -> None:
     """Redo gates, cost and report in a run folder. No model is loaded."""
+    from evalkit.run import Run
+    from evalkit.study import stored_study
+    from evalkit.workflows.study_request import changes_to
+
+    if settings:
+        stored_study(Run(run_dir), changes_to(stored_study(Run(run_dir)), settings))
+
     from evalkit.cli.printing import show_answer, show_objections
     from evalkit.workflows import pipeline
     from evalkit.workflows.strict import objections
@@ -66,14 +78,16 @@ def decide(
 
 def check(study: StudyFile, settings: Settings = None, as_json: AsJson = False, trust: Trust = False) -> None:
     """Validate a study without loading weights, and show its plan."""
-    from evalkit.cli.printing import show_plan
-    from evalkit.workflows.check import validate
-    from evalkit.workflows.check.plan import describe
     from evalkit.workflows.study_request import make_request
 
     request = make_request(study, settings)
     if not trust:  # checking tries each `evaluate` module, and loads tokenizers
         request.refuse_received_code()
+
+    from evalkit.cli.printing import show_plan
+    from evalkit.workflows.check import validate
+    from evalkit.workflows.check.plan import describe
+
     plan = describe(validate(request.study))
     if as_json:
         typer.echo(json.dumps(plan, indent=2))

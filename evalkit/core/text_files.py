@@ -6,8 +6,6 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4 import UnicodeDammit
-
 from evalkit.core.errors import InputError
 
 MAX_BYTES = 10**9  # once unpacked
@@ -73,6 +71,8 @@ def unpack(path: Path, data: bytes) -> bytes:
 
 
 def decode(path: Path, data: bytes) -> Text:
+    from bs4 import UnicodeDammit
+
     decoded = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     if "\0" in text:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 import textwrap
 import warnings
@@ -9,12 +10,15 @@ from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from importlib import metadata
 from itertools import accumulate, takewhile
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import matplotlib.style
 import numpy as np
-import seaborn
+import pandas as pd
 import textalloc
 from matplotlib.axes import Axes
 from matplotlib.axis import XAxis, YAxis
@@ -26,6 +30,7 @@ from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from evalkit.core.files import cached_json, digest
 from evalkit.report.charts import MOST_TAGS, Axis, Chart, Plot, Row, Rows, Series
 from evalkit.report.palette import BAD, INK, MUTED, RULE, TRUST, colour, marker
 
@@ -49,6 +54,11 @@ _LINES: dict[str, dict[str, Any]] = {
     "none": {"linestyle": "none"},
 }
 _BROWSER_FONTS = "-apple-system, 'Segoe UI', Inter, Roboto, 'Helvetica Neue', Arial, sans-serif"
+# What is used of seaborn's style "whitegrid". To import seaborn takes longer than to draw a report's charts.
+_WHITE_GRID = {
+    "axes.axisbelow": True, "axes.grid": True, "patch.edgecolor": "w", "patch.force_edgecolor": True,
+    "xtick.bottom": False, "ytick.left": False,
+}  # fmt: skip
 _STYLE = {
     "font.family": FONT, "font.size": SIZE, "svg.fonttype": "none", "svg.hashsalt": "evalkit",
     "grid.color": RULE, "grid.linewidth": 0.8, "axes.edgecolor": "#c5ccd5", "axes.labelcolor": MUTED,
@@ -65,7 +75,7 @@ _STYLE = {
 def _styled() -> Iterator[None]:
     """Whatever the user's own settings. A browser finds a font for the letters that matplotlib's lacks."""
     with (
-        matplotlib.style.context(["default", seaborn.axes_style("whitegrid"), _STYLE]),
+        matplotlib.style.context(["default", _WHITE_GRID, _STYLE]),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -385,12 +395,41 @@ def draw(chart: Chart, room: float = WIDE) -> ShownFigure:
     return figure
 
 
-def svg_address(chart: Chart, room: float) -> str:
-    """The picture as a data: address. Its text stays text, so it is sharp at any size, and small."""
+def _svg(chart: Chart, room: float) -> str:
+    """Its text stays text, so it is sharp at any size, and small."""
     buffer = io.StringIO()
     figure = draw(chart, room)
     with _styled():
         figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     svg = re.sub(r"\s*\n\s*", " ", buffer.getvalue()[buffer.getvalue().index("<svg") :])
-    svg = re.sub(r'style="[^"]*"', lambda style: style[0].replace(f"'{FONT}'", _BROWSER_FONTS), svg)
+    return re.sub(r'style="[^"]*"', lambda style: style[0].replace(f"'{FONT}'", _BROWSER_FONTS), svg)
+
+
+@cache
+def _code_key() -> str:
+    """All that a picture depends on besides its chart."""
+    sources = [file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return digest(sources, [metadata.version(name) for name in ("matplotlib", "numpy", "textalloc")])
+
+
+def _content(value: Any) -> Any:
+    """For json, which writes the rest of a chart itself. Raises TypeError for what it cannot tell apart."""
+    if isinstance(value, Chart | Plot | Rows):
+        return {type(value).__name__: vars(value)}
+    if isinstance(value, np.ndarray | np.generic | pd.Series | pd.Index):
+        return value.tolist()
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, FunctionType) and value.__module__.startswith("evalkit.") and not value.__closure__:
+        return value.__module__, list(value.__code__.co_positions()), value.__defaults__
+    raise TypeError(value)
+
+
+def svg_address(chart: Chart, room: float) -> str:
+    """The picture as a data: address. It is kept in the user's cache, by all that it shows and the code."""
+    try:
+        key = digest(json.dumps(chart, default=_content), room, _code_key())
+        svg = cached_json("charts", key, lambda: _svg(chart, room))
+    except (TypeError, OSError):  # a chart that has no key, or a cache that cannot be written
+        svg = _svg(chart, room)
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"

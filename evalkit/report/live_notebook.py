@@ -12,9 +12,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import nbformat
-from nbformat import v4
-
 from evalkit.core.jupyter import NOT_IN_REPORT, kernel_shell, running_cell
 from evalkit.report.export import section_output
 from evalkit.report.markup import Shown
@@ -40,6 +37,8 @@ class Recorder:
             self.cells, self._by_request, self._subject = {}, {}, subject
 
     def _begin(self, info: Any) -> None:
+        from nbformat import v4
+
         request = self._shell.get_parent()
         self.deleted |= set(request.get("metadata", {}).get("deletedCells", ()))
         if info.cell_id:
@@ -49,6 +48,8 @@ class Recorder:
 
     def _keep(self, message: Any) -> Any:
         if message and (cell := self._by_request.get(message["parent_header"].get("msg_id"))):
+            from nbformat import v4
+
             if message["msg_type"] == "clear_output":
                 cell["outputs"].clear()
             elif message["msg_type"] in ("stream", "display_data", "execute_result"):
@@ -68,6 +69,8 @@ class LiveNotebook(NamedTuple):
 
 
 def read_notebook(file: Path) -> Any:
+    import nbformat  # slow to import, and `evalkit run` has no use for it in a kernel
+
     try:
         return nbformat.read(file, as_version=4)
     except (OSError, ValueError):
@@ -116,6 +119,8 @@ def with_sections(notebook: Any, sections: dict[str, Callable[[], Shown]]) -> An
 
 def _with_unsaved(saved: list[Any], record: Recorder) -> list[Any]:
     """A new cell goes below the one that was run before it."""
+    import nbformat
+
     cells, place = [cell for cell in saved if cell.get("id") not in record.deleted], None
     for key, ran in record.cells.items():
         if key in record.deleted:

@@ -1,31 +1,17 @@
 """One colour and one marker for each variant. The marker tells apart what the colour alone might not."""
 
-from functools import cache
-
 INK, MUTED, RULE, BAD = "#1c2430", "#5b6675", "#e3e7ec", "#b3362b"
 TRUST = "#a86e00"
 _MARKERS = "osD^vPXp<>h*d"
-
-
-@cache
-def _colours() -> list[str]:
-    """seaborn's colour-blind palette without its grey and yellow, and dark tones that differ in lightness."""
-    import seaborn
-
-    safe = seaborn.color_palette("colorblind").as_hex()
-    return [
-        *(safe[index] for index in (0, 2, 1, 4, 9, 3)),
-        "#332288",
-        safe[5],
-        "#882255",
-        "#6b6b00",
-        safe[6],
-        "#30343b",
-    ]
+# seaborn's colour-blind palette without its grey and yellow, and dark tones that differ in lightness.
+_COLOURS = (
+    "#0173b2", "#029e73", "#de8f05", "#cc78bc", "#56b4e9", "#d55e00",
+    "#332288", "#ca9161", "#882255", "#6b6b00", "#fbafe4", "#30343b",
+)  # fmt: skip
 
 
 def colour(hue: int) -> str:
-    return _colours()[hue % len(_colours())]
+    return _COLOURS[hue % len(_COLOURS)]
 
 
 def marker(hue: int) -> str:

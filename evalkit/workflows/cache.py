@@ -26,6 +26,7 @@ AREAS = {
     "scores": Area("scored items", _KEY),
     "tokens": Area("tokenized texts", rf"{_KEY}\.npz"),
     "checks": Area("conversion checks", rf"{_KEY}\.json"),
+    "charts": Area("drawn charts", rf"{_KEY}\.json"),
     "hashes": Area("hashes of large files", _KEY),
     stored.FOLDER: Area("tables and functions given in Python; runs keep copies", stored.NAMES),
     "received": Area("files that a Ray run sent to this node", _KEY),

@@ -9,7 +9,7 @@ from evalkit.core.files import bundled
 from evalkit.core.progress import FILE_VARIABLE
 from evalkit.run import SETTLED_VARIABLE, Folder, Run
 from evalkit.study import Overrides, stored_study
-from evalkit.workflows import cache, cluster, history, kernel
+from evalkit.workflows import cache, history, kernel
 from evalkit.workflows.check import validate
 from evalkit.workflows.compare import check_against, forget_comparison
 from evalkit.workflows.console import Display
@@ -22,7 +22,7 @@ from evalkit.workflows.run_setup import (
     take_over,
     withdraw_answer,
 )
-from evalkit.workflows.study_request import StudyLike, make_request, own_notebooks
+from evalkit.workflows.study_request import StudyLike, StudyRequest, make_request, own_notebooks
 from evalkit.workflows.trust import CURE, is_own, refuse_links, seal
 
 if TYPE_CHECKING:
@@ -44,7 +44,16 @@ def run_study(
     against the study's `baseline`: see comparison.json. With `ray`, an address, that cluster measures.
     `trust` vouches for `out`, and for a run folder that holds the study file.
     """
-    stages, request = stages_in(only), make_request(study, overrides)
+    stages = stages_in(only)
+    return run_request(make_request(study, overrides), out, stages, ray=ray, trust=trust)
+
+
+def run_request(
+    request: StudyRequest, out: Folder | None, stages: list[str], *, ray: str | None, trust: bool
+) -> "Results":
+    """`run_study`, for a study that has been read."""
+    from evalkit.workflows import cluster  # slow to import, and `decide` has no use for it
+
     if out:
         check_folder(Run(out), on_cluster=bool(ray))
     if not trust:
@@ -73,7 +82,7 @@ def run_study(
         forget_comparison(run)
         notebooks = own_notebooks(request.folder)
         parameters = {"study": request.study_file or "", "overrides": request.overrides}
-        with Display(run.work / "progress.jsonl") as display:
+        with Display(run.work / "progress.jsonl") as display, kernel.Kernel() as shared:
             for warning in checked.warnings:
                 display.say(f"Warning: {warning}")
             if checked.study.baseline and not baseline:
@@ -87,7 +96,8 @@ def run_study(
                     cluster.measure(ray, run, request, checked, due, display)
                 for stage in due:
                     if not ray or stage in DECIDING:
-                        _execute(stage, run, notebooks, parameters, display)
+                        # With a baseline, more may be measured between cost and report.
+                        _execute(stage, run, notebooks, parameters, display, None if baseline else shared)
 
             def repeat(names: set[str]) -> None:
                 display.say("This may be a regression. Measuring again, to rule out noise.")
@@ -114,7 +124,7 @@ def decide(run_dir: Folder, overrides: Overrides = None, *, trust: bool = False)
         amend(run, overrides)
         withdraw_answer(run, stored_study(run))
         forget_comparison(run)
-        with Display(run.work / "progress.jsonl") as display:
+        with Display(run.work / "progress.jsonl") as display, kernel.Kernel() as shared:
             notebooks = own_notebooks(run.info.request.folder)
             if notebooks and not (trust or is_own(run)):
                 display.say(
@@ -123,7 +133,7 @@ def decide(run_dir: Folder, overrides: Overrides = None, *, trust: bool = False)
                 )
                 notebooks = None
             for stage in DECIDING:
-                _execute(stage, run, notebooks, {}, display)
+                _execute(stage, run, notebooks, {}, display, shared)
     return _results(run)
 
 
@@ -136,21 +146,31 @@ def stages_in(only: Sequence[str] | str) -> list[str]:
 
 
 def _execute(
-    stage: str, run: Run, notebooks: Path | None, parameters: dict[str, Any], display: Display
+    stage: str,
+    run: Run,
+    notebooks: Path | None,
+    parameters: dict[str, Any],
+    display: Display,
+    shared: kernel.Kernel | None,
 ) -> None:
+    """Cost and report run in the `shared` kernel, unless the user has changed their notebook."""
     number = STAGES.index(stage) + 1
     name = f"{number:02d}_{stage}.ipynb"
     display.say(f"[{number}/{len(STAGES)}] {stage}")
     executed = run.path / "notebooks" / name
     adopted = run.info.own_notebook if stage == "report" and is_own(run) else None
-    choices = adopted and Path(adopted), notebooks and notebooks / name, bundled("notebooks") / name
+    ours = bundled("notebooks") / name
+    choices = adopted and Path(adopted), notebooks and notebooks / name, ours
+    notebook = next(file for file in choices if file and file.is_file())
+    may_share = stage in DECIDING and notebook.read_bytes() == ours.read_bytes()
     kernel.execute(
-        next(file for file in choices if file and file.is_file()),
+        notebook,
         executed,
         {**parameters, "run_dir": str(run.path)},
         {SETTLED_VARIABLE: str(run.path), FILE_VARIABLE: str(display.events)},
         run.path / "logs" / "kernel.log",
         display.update,
+        shared if may_share else None,
     )
     if stage == "report":
         from evalkit.report import export

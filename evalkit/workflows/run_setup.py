@@ -18,11 +18,11 @@ from evalkit.run import Note, Run, failures
 from evalkit.run.findings import store_findings
 from evalkit.run.manifest import LogEntry
 from evalkit.stages.cost import check_offers
-from evalkit.study import Overrides, Study, parse_overrides, stored_study
+from evalkit.study import Overrides, Study, stored_study
 from evalkit.study.stored import kept
 from evalkit.workflows.as_run import forget_result, keep_result
 from evalkit.workflows.check import Checked
-from evalkit.workflows.study_request import StudyRequest, as_flags
+from evalkit.workflows.study_request import StudyRequest, as_flags, changes_to
 from evalkit.workflows.trust import is_own, seal
 
 STAGES = ("quantize", "quality", "speed", "cost", "report")
@@ -97,11 +97,8 @@ def _forget_foreign_notebook(run: Run) -> None:
 
 def amend(run: Run, overrides: Overrides) -> None:
     """Change what needs no new measurement. Nothing is written unless the changed study is sound."""
-    changes, before, info = parse_overrides(overrides), stored_study(run), run.info
-    if isinstance(changes.get("machine"), dict):
-        changes["machine"] = {"name": before.machine.name, **changes["machine"]}
-    if isinstance(changes.get("workload"), dict) and before.workload.output_tokens == 0:
-        changes["workload"] = {"output_tokens": 0, **changes["workload"]}
+    before, info = stored_study(run), run.info
+    changes = changes_to(before, overrides)
     after = stored_study(run, changes)
     fixed = {key: (getattr(before, key), getattr(after, key)) for key in _MEASURED_KEYS}
     fixed["machine.name"] = before.machine.name, after.machine.name

@@ -88,6 +88,16 @@ def own_notebooks(folder: str) -> Path | None:
     return notebooks if os.path.isdir(notebooks) and not is_a_run else None  # noqa: PTH112
 
 
+def changes_to(measured: Study, overrides: Overrides) -> dict[str, Any]:
+    """The overrides for a study that has run. A section that is replaced whole keeps what was measured."""
+    changes = parse_overrides(overrides)
+    if isinstance(changes.get("machine"), dict):
+        changes["machine"] = {"name": measured.machine.name, **changes["machine"]}
+    if isinstance(changes.get("workload"), dict) and measured.workload.output_tokens == 0:
+        changes["workload"] = {"output_tokens": 0, **changes["workload"]}
+    return changes
+
+
 def as_flags(overrides: dict[str, Any]) -> list[str]:
     return [word for key, value in overrides.items() for word in ("--set", _setting(key, value))]
 

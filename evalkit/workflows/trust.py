@@ -15,9 +15,7 @@ import platformdirs
 
 from evalkit.core.errors import InputError
 from evalkit.core.files import atomic, cache_dir, locked
-from evalkit.models.source import describe
 from evalkit.run import Run
-from evalkit.runtimes.runtime import runtime_of
 from evalkit.study import Study
 from evalkit.study.sets import metric_of
 from evalkit.study.stored import FOLDER
@@ -108,6 +106,8 @@ def refuse_links(run: Run) -> None:
 
 
 def pickled(models: Iterable[str | None]) -> Iterator[str]:
+    from evalkit.models.source import describe
+
     for model in filter(None, dict.fromkeys(models)):
         if any(file.endswith(".bin") for file in describe(model).weights):
             yield f"the pickled weights of {model}"
@@ -115,6 +115,8 @@ def pickled(models: Iterable[str | None]) -> Iterator[str]:
 
 def named_code(study: Study) -> Iterator[str]:
     """What measuring the study would run, or send away. Models come last, since those have to be looked up."""
+    from evalkit.runtimes.runtime import runtime_of
+
     for variant in study.variants:
         yield from runtime_of(variant).named_code(variant)
     for spec in study.sets:
