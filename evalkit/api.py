@@ -13,7 +13,7 @@ from evalkit.core.project import locate
 from evalkit.inputs.sets import load_set
 from evalkit.run import Folder, Run, failures
 from evalkit.runtimes.runtime import versions
-from evalkit.stages.cost import Costing
+from evalkit.stages.cost import Costing, is_finished
 from evalkit.stages.cost import run_stage as run_cost
 from evalkit.stages.prepare.defaults import resolve
 from evalkit.stages.prepare.stage import Preparation
@@ -129,13 +129,13 @@ def _preparation(study: Study, run: Run) -> Preparation:
 
 
 def _deciding_stage(name: str, study: Study, run: Run) -> "Costing | Report":
-    if name == "cost" or not run.decision:
+    if name == "cost" or not is_finished(run):
         apply_gates(study, run)
     if name == "cost":
         return Costing(study, run)
     from evalkit.report import Report
 
-    if not run.decision:
+    if not is_finished(run):
         run_cost(study, run)
     return Report(study, run, partial(_adopt, run))
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -22,6 +23,15 @@ def progress(label: str) -> AbstractContextManager[Report]:
     if file := os.environ.get(FILE_VARIABLE):
         return _to_file(label, Path(file))
     return _in_notebook(label) if kernel_shell() else _on_terminal(label)
+
+
+def announce(text: str) -> None:
+    """A line for whoever is waiting, in the place where progress is shown."""
+    if file := os.environ.get(FILE_VARIABLE):
+        with Path(file).open("a", encoding="utf-8") as events:
+            events.write(json.dumps({"text": text}) + "\n")
+    else:
+        print(text, file=sys.stdout if kernel_shell() else sys.stderr, flush=True)
 
 
 def time_left(fraction: float, spent_s: float) -> str:

@@ -56,6 +56,9 @@ class Display:
             self._show(json.loads(line))
 
     def _show(self, event: dict[str, Any]) -> None:
+        if "text" in event:
+            self.say(f"  {event['text']}")
+            return
         label, fraction = event["label"], event["fraction"]
         if label not in self._tasks:
             self._tasks[label] = self._bars.add_task(label, total=None, left=""), event["time"]

@@ -8,12 +8,21 @@ from evalkit.stages.cost.capacity.builds import read_builds
 from evalkit.stages.cost.decision.diagnostics import memory_fit, predicted_against_measured
 from evalkit.stages.cost.decision.recommendation import priced_traffic
 from evalkit.stages.cost.first_look import first_look
-from evalkit.stages.cost.stage import Costing, check_offers, list_candidates, read_traffic, run_stage, what_if
+from evalkit.stages.cost.stage import (
+    Costing,
+    check_offers,
+    is_finished,
+    list_candidates,
+    read_traffic,
+    run_stage,
+    what_if,
+)
 
 __all__ = [
     "Costing",
     "check_offers",
     "first_look",
+    "is_finished",
     "list_candidates",
     "memory_fit",
     "predicted_against_measured",

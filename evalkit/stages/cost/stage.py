@@ -1,20 +1,21 @@
 """The steps that read and write the run folder."""
 
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import pandas as pd
 
 from evalkit.core.findings import Finding, headed
-from evalkit.core.progress import progress
+from evalkit.core.progress import announce, progress
 from evalkit.inputs.demand import stored_demand
 from evalkit.run import Note, Run
-from evalkit.run.decision import CostRow, Decision, cost_table, store_decision
+from evalkit.run.decision import CostRow, Decision, store_decision
 from evalkit.run.findings import StoredFindings
 from evalkit.stages.cost.capacity.builds import MeasuredBuild, generates, read_builds
 from evalkit.stages.cost.capacity.traffic import Traffic, build_traffic
 from evalkit.stages.cost.decision import diagnostics, gates, sensitivity
 from evalkit.stages.cost.decision.candidates import Candidate, measuring_command, pair_up
-from evalkit.stages.cost.decision.cost_rows import cost_rows
 from evalkit.stages.cost.decision.outcomes import Outcome
 from evalkit.stages.cost.decision.recommendation import decide
 from evalkit.stages.cost.pricing.listings import resolve_offers
@@ -23,6 +24,9 @@ from evalkit.stages.steps import DecidingStage, step
 from evalkit.study import Study
 
 _DOUBTFUL_ERROR = 0.25  # a simulation this much faster than a real run is worth a warning
+_MANY_CANDIDATES = 20  # with more, the tables that follow the decision keep a person waiting
+_RECORDS = ("break_even", "five_years", "predicted_against_measured", "latency_against_load", "memory_fit")
+_FURTHER_KEYS = ("break_even", "sensitivity", "savings")  # of decision.json, which come with those tables
 
 
 def check_offers(study: Study, run: Run | None = None) -> None:
@@ -93,6 +97,15 @@ def _with_five_years(rows: list[CostRow], spending: pd.DataFrame) -> list[CostRo
     ]
 
 
+def _verdict(summary: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in summary.items() if key not in _FURTHER_KEYS}
+
+
+def is_finished(run: Run) -> bool:
+    """Whether the folder has a decision, and the tables that follow it."""
+    return bool(run.decision) and run.decision.get("sensitivity", ()) is not None
+
+
 class Costing(DecidingStage):
     """The stage, as steps that a notebook takes. Only `decide` writes; the others show what it rests on."""
 
@@ -100,6 +113,14 @@ class Costing(DecidingStage):
         super().__init__(study, run)
         self._builds = read_builds(study, run)
         self._outcomes = _assess(study, run, self._builds, run.table("gates"))
+
+    @cached_property
+    def _compared(self) -> pd.DataFrame:
+        return diagnostics.predicted_against_measured(self._builds)
+
+    @cached_property
+    def _decision(self) -> Decision:
+        return _decided(self._outcomes, self.run, self._compared)
 
     @step
     def traffic(self) -> pd.DataFrame:
@@ -109,7 +130,7 @@ class Costing(DecidingStage):
 
     @step
     def predicted_against_measured(self) -> pd.DataFrame:
-        return diagnostics.predicted_against_measured(self._builds)
+        return self._compared.copy()
 
     @step
     def memory_fit(self) -> pd.DataFrame:
@@ -119,7 +140,7 @@ class Costing(DecidingStage):
     def price(self) -> pd.DataFrame:
         """Each candidate's replicas, cost and verdict."""
         shown = ["candidate", "replicas", "utilization", "usd_per_month", "usd_per_1k_requests", "evidence"]
-        return cost_table(cost_rows(self._outcomes))[[*shown, "verdict", "reason"]]
+        return self._decision.table[[*shown, "verdict", "reason"]]
 
     @step
     def decide(self) -> str:
@@ -129,9 +150,10 @@ class Costing(DecidingStage):
     @step
     def save(self) -> Decision:
         """Work out all that the report shows, and write it. docs/cost.md lists the files."""
-        run, outcomes = self.run, self._outcomes
-        compared = diagnostics.predicted_against_measured(self._builds)
-        decision = _decided(outcomes, run, compared)
+        run, outcomes, decision = self.run, self._outcomes, self._decision
+        self._store_first(decision)
+        if len(outcomes) > _MANY_CANDIDATES:
+            announce(str(decision.reason))
         with progress("Other traffic levels and assumptions") as report:
             curves, changes = sensitivity.break_even(outcomes)
             report(0.6)
@@ -140,7 +162,7 @@ class Costing(DecidingStage):
             records = {
                 "break_even": curves,
                 "five_years": spending,
-                "predicted_against_measured": compared,
+                "predicted_against_measured": self._compared,
                 "latency_against_load": diagnostics.latency_against_load(self._builds, outcomes[0].workload),
                 "memory_fit": self.memory_fit(),
             }
@@ -150,13 +172,26 @@ class Costing(DecidingStage):
                 "sensitivity": tipping_points,
                 "savings": sensitivity.savings(outcomes),
             }
-        decision, offers = decision.model_copy(update=further), resolve_offers(self.study, run)
-        run.update_manifest(listings=offers.taken)
-        run.set_notes("cost", cost_notes(self.study, run))
+        decision = decision.model_copy(update=further)
+        self.require_unchanged()
         for name, rows in records.items():
             run.write_records(name, rows)
         store_decision(run, decision)
         return decision
+
+    def _store_first(self, decision: Decision) -> None:
+        """Before the slower tables. Where the folder has this decision already, its report stays too."""
+        run = self.run
+        if _verdict(run.decision) != _verdict(decision.summary):
+            self.kept = "The earlier decision is withdrawn"
+            run.withdraw_answer()
+            for name in _RECORDS:
+                (run.path / "records" / f"{name}.parquet").unlink(missing_ok=True)
+        run.update_manifest(listings=resolve_offers(self.study, run).taken)
+        run.set_notes("cost", cost_notes(self.study, run))
+        if not run.decision:
+            store_decision(run, decision.model_copy(update={"sensitivity": None}))
+        self.kept = "The decision is kept"
 
 
 def run_stage(study: Study, run: Run) -> Decision:

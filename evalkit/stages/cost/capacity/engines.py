@@ -1,6 +1,7 @@
 """Models of one replica's speed, and the latencies that they give for a stream of requests."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -66,7 +67,10 @@ def prefill_rows(make_up: Floats) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class StepEngine:
-    """evalkit's own scheduler, with a cost in seconds for each step."""
+    """evalkit's own scheduler, with a cost in seconds for each step.
+
+    Equal engines share their simulations, as those of a price list's many machines of one size do.
+    """
 
     decode_s: Floats  # a step with no prompt in it, by the number of answers: 0 to `slots`
     decode_depth_s: float  # for each token of context that the answers attend to
@@ -75,6 +79,17 @@ class StepEngine:
     policy: int = scheduler.CONTINUOUS
     step_tokens: int = 2048
     batch_wait_s: float = 0.0
+
+    @cached_property
+    def _content(self) -> tuple[object, ...]:
+        values = (getattr(self, each.name) for each in fields(self))
+        return tuple(value.tobytes() if isinstance(value, np.ndarray) else value for value in values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StepEngine) and self._content == other._content
+
+    def __hash__(self) -> int:
+        return hash(self._content)
 
     @property
     def slots(self) -> int:

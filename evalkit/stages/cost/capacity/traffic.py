@@ -169,8 +169,17 @@ class Traffic:
             gaps = -np.log((rng.permutation(20_000) + 0.5) / 20_000)
             return np.cumsum(gaps) / (self.rate_rps * self.scale)
         count = len(self.time_s)
-        grown = _grown(self.time_s, range(count), min(self.scale, max(1, 300_000 / count)), rng)[0]
+        growth = min(self.scale, max(1, 300_000 / count))
+        grown = self.time_s if growth == 1 else _grown(self.time_s, range(count), growth, rng)[0]
         return grown if len(grown) else self.time_s[:1]
+
+    @cached_property
+    def _gaps_s(self) -> Floats:
+        return np.diff(self.fleet_arrivals_s, prepend=-np.inf)
+
+    def after_silence(self, longer_than_s: float) -> Ints:
+        """The places among `fleet_arrivals_s` of the requests that end so long a gap, and of the first."""
+        return np.flatnonzero(self._gaps_s > longer_than_s)
 
     def _streams(self, replicas: int, size: int) -> dict[str, RequestStream]:
         rng = np.random.default_rng(self.seed)

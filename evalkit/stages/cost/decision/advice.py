@@ -6,7 +6,7 @@ import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from evalkit.stages.cost.capacity.sizing import saturated_rps
 from evalkit.stages.cost.decision import gates
 from evalkit.stages.cost.decision.outcomes import Outcome, size_fleet
 from evalkit.stages.cost.wording import advice as say
-from evalkit.study import build_study, parse_overrides
+from evalkit.study import Study, build_study, parse_overrides
 
 Settings = dict[str, str]  # by dotted key, as --set takes them
 
@@ -58,11 +58,17 @@ def _place(outcome: Outcome) -> str | None:
     return (places | {study.machine.name: "machine"}).get(name)
 
 
+def _with_settings(study: Study, changes: dict[str, Any]) -> Study:
+    """None of the changes is to an offer, so a long price list is not validated again for every try."""
+    short = study.model_copy(update={"offers": study.offers[:1]})
+    return build_study(short.dump(), changes).model_copy(update={"offers": study.offers})
+
+
 def _changed(outcome: Outcome, settings: Settings) -> Outcome:
     """The outcome as `evalkit decide` would find it with these settings."""
     changes, place = parse_overrides([f"{key}={value}" for key, value in settings.items()]), _place(outcome)
     own = {key.rpartition(".")[2]: changes.pop(key) for key in settings if key.rpartition(".")[0] == place}
-    study, candidate = build_study(outcome.study.dump(), changes), outcome.candidate
+    study, candidate = _with_settings(outcome.study, changes), outcome.candidate
     if own:
         offer = type(candidate.offer).model_validate(candidate.offer.dump() | own)
         room = offer.gpu_memory_bytes if "gpu_memory" in own else offer.ram_bytes if "ram" in own else None

@@ -106,7 +106,8 @@ class Serverless(Rented):
         """
         stay_s, step_s = self._awake_s(fleet), self.billing_step_s
         up_s = _wakings(traffic, stay_s, np.nan_to_num(self.cold_start_s)).up_s
-        span_s = np.ptp(traffic.fleet_arrivals_s if traffic.time_s is None else traffic.time_s)
+        time_s = traffic.fleet_arrivals_s if traffic.time_s is None else traffic.time_s
+        span_s = time_s[-1] - time_s[0]
         first = min(np.ceil(up_s / step_s * (1 - 1e-9)).sum() * step_s / span_s, 1)
         allowed_rps, at_peak = traffic.peak_rps / fleet.demand, whole(fleet.demand)
         if traffic.time_s is None:  # a peak's length is unknown, so only the high end pays for it throughout
@@ -133,6 +134,12 @@ class Serverless(Rented):
         """
         if not fleet or traffic.bulk:
             return None
+        key = ("cold starts", self.idle_s, float(np.nan_to_num(self.cold_start_s)), fleet.machine_rps)
+        if key not in traffic.memo:
+            traffic.memo[key] = self._cold_starts(fleet, traffic)
+        return traffic.memo[key]
+
+    def _cold_starts(self, fleet: Fleet, traffic: Traffic) -> ColdStarts:
         arrival_s, start_s = traffic.fleet_arrivals_s, max(np.nan_to_num(self.cold_start_s), 1e-6)
         first = _wakings(traffic, self._awake_s(fleet), start_s).first
         if len(first) == 1 < len(arrival_s):  # a stream that never sleeps was awake before it began
@@ -158,7 +165,7 @@ def _wakings(traffic: Traffic, awake_s: float, cold_start_s: float) -> Wakings:
     key = ("wakings", awake_s, cold_start_s)
     if key not in traffic.memo:
         arrival_s = traffic.fleet_arrivals_s
-        after_silence = np.flatnonzero(np.diff(arrival_s, prepend=-np.inf) > awake_s)
+        after_silence = traffic.after_silence(awake_s)
         start_s = arrival_s[after_silence]
         following = np.searchsorted(start_s, start_s + cold_start_s + awake_s, side="right").tolist()
         woken = [0]
