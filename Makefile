@@ -64,7 +64,7 @@ llama-wheel:
 	$(BIN)/python -m venv $(BUILD) || exit; \
 	cache=$$($(BUILD)/bin/pip cache dir 2>/dev/null); \
 	MAKEFLAGS= SKBUILD_CMAKE_DEFINE='LLAVA_BUILD=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama_cpp.cmake' \
-		nice -n 5 $(BUILD)/bin/pip wheel --verbose --no-deps --wheel-dir $(BUILD) \
+		$(BUILD)/bin/pip wheel --verbose --no-deps --wheel-dir $(BUILD) \
 		$${cache:+--cache-dir "$$cache/evalkit"} '$(LLAMA)' 2>&1 \
 		| tee $(BUILD)/log | grep --line-buffered -oE '^ *\[[0-9]*0/[0-9]+\]' \
 		| while read -r step; do echo "  Compiling llama.cpp $$step"; done; \

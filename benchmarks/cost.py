@@ -1,6 +1,6 @@
 """The cost stage's time and memory on large inputs, with step costs made up to resemble a small model's.
 
-python -m benchmarks.cost [--requests 3000000] [--days 7] [--offers 10]
+python -m benchmarks.cost [--requests 3000000] [--days 7] [--offers 10] [--tight]
 
 For a long price list and a month's log: python -m benchmarks.cost --offers 200 --days 30
 """
@@ -28,6 +28,8 @@ OFFERS = [
     DECLARED | {"name": "sleeping", "scale_to_zero": {"idle": "5min"}, "cold_start": "20s"},
     "openai/gpt-4o-mini",
 ]
+SLO = {"ttft_p95": "4s", "latency_p95": "12s"}
+TIGHT_SLO = {"ttft_p95": "300ms", "latency_p95": "1s"}
 VCPUS = (2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192)
 
 
@@ -80,11 +82,11 @@ def simulation_s(engine: Engine, log: pd.DataFrame) -> float:
     return time.perf_counter() - started
 
 
-def main(requests: int, days: int, offer_count: int) -> None:
+def main(requests: int, days: int, offer_count: int, tight: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         run, log = write_run(folder, VARIANTS), traffic(requests, days)
         run.write_records("traffic", log)
-        slo = {"ttft_p95": "4s", "latency_p95": "12s"}
+        slo = TIGHT_SLO if tight else SLO
         study = study_of(
             VARIANTS, workload={"log": "log.csv"}, slo=slo, offers=offers(offer_count), growth=["0%", "40%"]
         )
@@ -95,7 +97,7 @@ def main(requests: int, days: int, offer_count: int) -> None:
         del log
         started, started_cpu_s = time.perf_counter(), time.process_time()
         stage = cost.Costing(study, run)
-        stage.decide()
+        stage.price()  # all that `save` needs before it writes the decision
         first_s, first_cpu_s = time.perf_counter() - started, time.process_time() - started_cpu_s
         decision = stage.save()
         table, summary = decision.table, decision.summary
@@ -116,5 +118,8 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, default=3_000_000)
     parser.add_argument("--days", type=int, default=7)
     parser.add_argument("--offers", type=int, default=10)
+    parser.add_argument(
+        "--tight", action="store_true", help="many candidates then fail, and each gets advice"
+    )
     given = parser.parse_args()
-    main(given.requests, given.days, given.offers)
+    main(given.requests, given.days, given.offers, given.tight)

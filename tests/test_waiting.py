@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import numpy as np
@@ -18,7 +19,8 @@ from evalkit.core.files import bundled
 from evalkit.report import drawing
 from evalkit.report.charts import Axis, Chart, Plot, Row, Rows, Series, dollars
 from evalkit.stages import cost
-from evalkit.stages.cost.capacity.engines import StepEngine
+from evalkit.stages.cost.capacity.engines import ContextLimit, StepEngine
+from evalkit.stages.cost.capacity.traffic import Lengths
 from evalkit.stages.cost.decision import sensitivity
 from evalkit.workflows import kernel
 
@@ -94,6 +96,19 @@ def test_engines_are_equal_only_where_every_setting_is():
     engine = StepEngine(np.array([0, 0.01]), 0.0, np.ones(7))
     assert len({engine, engine.slowed(1)}) == 1
     assert len({engine, engine.slowed(1 + 1e-12), replace(engine, step_tokens=8)}) == 3
+
+
+@pytest.mark.parametrize("count", [1, 2, 21, 41, 1000])
+@pytest.mark.parametrize("context", [ContextLimit(), ContextLimit(30), ContextLimit(15, generates=False)])
+def test_counting_equal_sizes_once_gives_the_figures_of_every_request(count, context):
+    lengths = Lengths(
+        SimpleNamespace(sizes=np.random.default_rng(count).integers(1, 20, (count, 2))), 1.3, 0.7
+    )
+    inputs, outputs = lengths.take(slice(None))
+    fits, cut = context.serves(inputs, outputs), (inputs > context.tokens) & (not context.generates)
+    inputs, outputs = np.minimum(inputs[fits], context.tokens), outputs[fits] * context.generates
+    ends = np.percentile(inputs + outputs, [100, 95], method="higher")
+    assert lengths.served(context) == (fits.mean(), cut.mean(), inputs.mean(), outputs.mean(), *ends)
 
 
 def interrupt(*_):

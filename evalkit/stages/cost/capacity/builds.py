@@ -55,6 +55,16 @@ class MeasuredBuild:
         """By scenario."""
         return load_tests(self.requests, self.context, self.variant.remote)
 
+    @cached_property
+    def thread_sweep(self) -> tuple[pd.Series, pd.Series]:
+        """Tokens a second by the number of threads, for prefill and for decode."""
+        swept = self.speed[(self.speed["scenario"] == "thread_sweep") & (self.speed["value"] > 0)]
+        prefill, decode = (
+            swept[swept["metric"] == metric].groupby("threads")["value"].mean()
+            for metric in ("prefill_tokens_per_s", "decode_tokens_per_s")
+        )
+        return prefill, decode
+
     @property
     def natural_answers(self) -> Answers | None:
         """Those of its timed answers that were left to end by themselves."""

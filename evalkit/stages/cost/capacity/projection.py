@@ -81,7 +81,7 @@ def _time_ratio(rates: pd.Series, threads: float, cores: float) -> float:
 def project_cpu(
     offer: Offer,
     measured: StepEngine,
-    sweep: pd.DataFrame,
+    sweep: tuple[pd.Series, pd.Series],
     threads: tuple[int, int],
     weights_bytes: int,
     slots: int,
@@ -90,10 +90,7 @@ def project_cpu(
 
     `threads` are those that prefill and decode were measured with.
     """
-    prefill, decode = (
-        sweep[(sweep["metric"] == metric) & (sweep["value"] > 0)].groupby("threads")["value"].mean()
-        for metric in ("prefill_tokens_per_s", "decode_tokens_per_s")
-    )
+    prefill, decode = sweep
     vcpus = offer.vcpus or max(threads)
     if len(prefill) < 2 and vcpus > max(threads):
         return None

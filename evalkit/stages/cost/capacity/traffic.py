@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from evalkit.core.units import MONTH_S
@@ -41,6 +42,7 @@ class Lengths:
     demand: Demand
     input_factor: float = 1.0
     output_factor: float = 1.0
+    of_any_factor: dict[str, Any] = field(default_factory=dict, repr=False)  # a memo that `resized` hands on
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # whatever depends on no rate
 
     @property
@@ -70,17 +72,33 @@ class Lengths:
             )
         return self.memo["sample", context]
 
+    def _distinct(self) -> tuple[Ints, Ints]:
+        """One row for each pair of sizes, and how many rows have that pair. A long log has far fewer."""
+        if "distinct" not in self.of_any_factor:
+            (inputs, _), (outputs, kinds) = map(pd.factorize, (self.inputs, self.outputs))
+            pairs, _ = pd.factorize(inputs * len(kinds) + outputs)
+            counts = np.bincount(pairs)
+            rows = np.empty_like(counts)
+            rows[pairs] = np.arange(len(pairs))
+            self.of_any_factor["distinct"] = rows, counts
+        return self.of_any_factor["distinct"]
+
     def served(self, context: ContextLimit) -> Served:
         if context not in self.memo:
-            inputs, outputs = self.take(slice(None))
+            rows, counts = self._distinct()
+            inputs, outputs = self.take(rows)
             fits = context.serves(inputs, outputs)
-            truncated = 0.0 if context.generates else float((inputs > context.tokens).mean())
+            truncated = 0.0 if context.generates else float(np.average(inputs > context.tokens, None, counts))
             inputs, outputs = np.minimum(inputs[fits], context.tokens), outputs[fits] * context.generates
-            means = (float(inputs.mean()), float(outputs.mean())) if fits.any() else (np.nan, np.nan)
-            longest, p95 = (
-                np.percentile(inputs + outputs, [100, 95], method="higher") if fits.any() else (0, 0)
-            )
-            self.memo[context] = Served(float(fits.mean()), truncated, *means, int(longest), int(p95))
+            share, counts = float(np.average(fits, None, counts)), counts[fits]
+            means, longest, p95 = [np.nan, np.nan], 0, 0
+            if fits.any():
+                means = [float(np.average(side, None, counts)) for side in (inputs, outputs)]
+                order = np.argsort(tokens := inputs + outputs)
+                up_to = np.cumsum(counts[order])
+                rank = math.ceil((up_to[-1] - 1) * 0.95)
+                longest, p95 = tokens[order[[-1, np.searchsorted(up_to, rank, side="right")]]]
+            self.memo[context] = Served(share, truncated, means[0], means[1], int(longest), int(p95))
         return self.memo[context]
 
 

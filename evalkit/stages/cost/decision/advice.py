@@ -58,17 +58,21 @@ def _place(outcome: Outcome) -> str | None:
     return (places | {study.machine.name: "machine"}).get(name)
 
 
-def _with_settings(study: Study, changes: dict[str, Any]) -> Study:
-    """None of the changes is to an offer, so a long price list is not validated again for every try."""
-    short = study.model_copy(update={"offers": study.offers[:1]})
-    return build_study(short.dump(), changes).model_copy(update={"offers": study.offers})
+def _with_settings(outcome: Outcome, changes: dict[str, Any]) -> Study:
+    """Many candidates try the same. None of the changes is to an offer, so those are not validated again."""
+    study, memo = outcome.study, outcome.workload.lengths.memo
+    if (key := ("study", id(study), repr(changes))) not in memo:
+        short = study.model_copy(update={"offers": study.offers[:1]})
+        changed = build_study(short.dump(), changes).model_copy(update={"offers": study.offers})
+        memo[key] = changed, study  # kept, so that its id is not given to another
+    return memo[key][0]
 
 
 def _changed(outcome: Outcome, settings: Settings) -> Outcome:
     """The outcome as `evalkit decide` would find it with these settings."""
     changes, place = parse_overrides([f"{key}={value}" for key, value in settings.items()]), _place(outcome)
     own = {key.rpartition(".")[2]: changes.pop(key) for key in settings if key.rpartition(".")[0] == place}
-    study, candidate = _with_settings(outcome.study, changes), outcome.candidate
+    study, candidate = _with_settings(outcome, changes), outcome.candidate
     if own:
         offer = type(candidate.offer).model_validate(candidate.offer.dump() | own)
         room = offer.gpu_memory_bytes if "gpu_memory" in own else offer.ram_bytes if "ram" in own else None

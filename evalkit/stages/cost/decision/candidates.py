@@ -96,7 +96,7 @@ def _projected(build: MeasuredBuild, offer: Offer, memory: MemoryFit | None) -> 
             return say.NOT_PROJECTED
         return project_gpu(gpu, build.shape, build.weights_bytes, build.context, int(memory.most_slots))
     if build.service and isinstance(engine := build.service.likely, StepEngine) and not build.on_gpu:
-        sweep = build.speed[build.speed["scenario"] == "thread_sweep"]
+        sweep = build.thread_sweep
         if service := project_cpu(offer, engine, sweep, build.threads, build.weights_bytes, memory.slots):
             return service._replace(longest_tokens=build.service.longest_tokens)
     return say.NO_THREAD_SWEEP
