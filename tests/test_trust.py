@@ -258,9 +258,9 @@ def test_no_earlier_report_stays_where_the_texts_are_to_be_left_out(received, te
     notebook = received.path / "notebooks" / "05_report.ipynb"
     notebook.parent.mkdir()
     notebook.write_text(json.dumps({"metadata": {"papermill": {"output_path": "x"}}, "cells": ["a secret"]}))
-    for _ in range(2):
+    for price in ("1/month", "2/month"):
         received.report.write_text("a secret")
-        amend(received, {"report.texts": texts})
+        amend(received, {"report.texts": texts, "machine.price": price})
     left = {
         file.name
         for file in received.path.rglob("*.*")

@@ -61,7 +61,7 @@ class ReportData:
         self.study, self.run, self.info = study, run, run.info
         self._findings = StoredFindings(run)
         self.replaced_notes: dict[str, list[Note]] = {}  # by stage, for such a study
-        self._records: dict[str, pd.DataFrame] = {}
+        self.known_records: dict[str, pd.DataFrame] = {}
         self.variants, self.quality, self.speed = map(run.table, ("variants", "quality", "speed"))
         self.gates = run.table("gates") if verdicts is None else verdicts
         decision = decision or stored_decision(run) or Decision()
@@ -92,9 +92,9 @@ class ReportData:
         return [note._replace(text=self.worded(note.text)) for note in found]
 
     def records(self, name: str) -> pd.DataFrame:
-        if name not in self._records:
-            self._records[name] = self.run.records(name)
-        return self._records[name]
+        if name not in self.known_records:
+            self.known_records[name] = self.run.records(name)
+        return self.known_records[name]
 
     @cached_property
     def several_machines(self) -> bool:

@@ -18,10 +18,9 @@ from evalkit.report.sections.candidates import candidates
 from evalkit.report.sections.changed_answers import answered_items, change_cards
 from evalkit.report.sections.first_screen import first_screen
 from evalkit.report.wording import capital, counted, time_name
-from evalkit.stages.cost import what_if
 from evalkit.stages.cost.pricing import pricing_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
-from evalkit.stages.cost.stage import cost_notes
+from evalkit.stages.cost.stage import cost_notes, preview
 from evalkit.stages.quality.gates import verdicts_of
 from evalkit.study import Study, stored_study
 from evalkit.study.sets import metric_of
@@ -140,7 +139,9 @@ class Explorer:
         settings = [f"{key}={value or 'null'}" for key, value in changes.items()]
         study = stored_study(run, settings)
         verdicts = verdicts_of(study, run)
-        data = ReportData(study, run, what_if(study, run, verdicts), verdicts)
+        decision, compared = preview(study, run, verdicts)
+        data = ReportData(study, run, decision, verdicts)
+        data.known_records["predicted_against_measured"] = compared
         data.replaced_notes = {"cost": cost_notes(study, run), "baseline": []}
         found = part("answer", first_screen(data)._replace(eyebrow="")) + titled(
             "The candidates", candidates(data)

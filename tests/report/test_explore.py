@@ -93,7 +93,7 @@ def test_it_follows_a_change_that_a_notebook_made_and_has_not_decided(copy_of):
 def test_a_fault_of_any_kind_replaces_the_answer(run_of, monkeypatch):
     explorer = Explorer(run_of("offers only").path)
     explorer.what_if()
-    monkeypatch.setattr("evalkit.workflows.explore.what_if", lambda *_: 1 / 0)
+    monkeypatch.setattr("evalkit.workflows.explore.preview", lambda *_: 1 / 0)
     explorer.traffic.value = 2
     assert (
         found(explorer.outcome, "h1") == []

@@ -73,6 +73,14 @@ def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Dec
     )
 
 
+def preview(study: Study, run: Run, verdicts: pd.DataFrame) -> tuple[Decision, pd.DataFrame]:
+    """`what_if`, with all else that the report's first screen rests on: the tipping points, and the load tests."""
+    builds = read_builds(study, run)
+    outcomes, compared = _assess(study, run, builds, verdicts), diagnostics.predicted_against_measured(builds)
+    further = {"sensitivity": sensitivity.tipping_points(outcomes)}
+    return _decided(outcomes, run, compared).model_copy(update=further), compared
+
+
 def _decided(outcomes: list[Outcome], run: Run, compared: pd.DataFrame) -> Decision:
     decision = decide(outcomes, run.table("quality"))
     return decision.model_copy(update={"warnings": [*_doubts(compared, decision.winner), *decision.warnings]})
