@@ -109,6 +109,14 @@ def show_comparison(comparison: "Comparison") -> None:
     typer.echo("\n".join([*lines, comparison.headline]))
 
 
+def _item_lines(item: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in item.items():
+        if key == "messages":
+            yield from ((message["role"], message["content"]) for message in value)
+        else:
+            yield key, " | ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
 def show_plan(plan: dict[str, Any]) -> None:
     _console().print(f"The study '{plan['name']}' is sound.")
     if plan["variants"]:
@@ -125,7 +133,7 @@ def show_plan(plan: dict[str, Any]) -> None:
         _section("Needs, about", _needs(plan))
     for entry in plan["sets"]:
         of = f" of {entry['total']:,}" if entry["total"] else ", about"
-        first = [f"{key}: {textwrap.shorten(str(value), 200)}" for key, value in entry["first_item"].items()]
+        first = [f"{key}: {textwrap.shorten(text, 200)}" for key, text in _item_lines(entry["first_item"])]
         title = (
             f"Set {entry['name']} ({entry['kind']}): {entry['items']:,} {entry['unit']}{of}. It starts with"
         )
