@@ -156,3 +156,14 @@ def test_lengths_from_a_source_that_has_none_are_refused(check, tmp_path):
         check(workload={"log": str(tmp_path / "log.csv"), "lengths": "log"})
     with pytest.raises(InputError, match="needs 'prompts'"):
         check(workload={"lengths": "prompts"})
+
+
+def test_rounded_times_and_a_price_that_prices_nothing_reach_the_report_as_warnings(tmp_path):
+    hours = [f"2026-03-02T{hour:02}:00:00Z" for hour in range(24) for _ in range(5)]
+    (tmp_path / "log.csv").write_text("\n".join(["timestamp", *hours]))
+    study = {
+        "variants": [{"name": "served", "endpoint": "http://127.0.0.1:9/v1"}],
+        "machine": {"price": "9/month"},
+    }
+    checked = validate(build_study(study | {"workload": {"log": str(tmp_path / "log.csv")}}), measuring=False)
+    assert [caveat[:21] for caveat in checked.caveats] == ["machine.price prices ", "Times are whole hours"]

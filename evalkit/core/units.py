@@ -81,6 +81,12 @@ def parse_rate_rps(value: object) -> float:
         raise _unreadable(value, "a rate", "0.5/s, 30/min or 10k/day") from None
 
 
+def rate_period_s(value: object) -> float:
+    """What a rate counts its requests over, as it was written."""
+    parse_rate_rps(value)
+    return _seconds(_ratio(value)[1])
+
+
 def parse_usd_per_month(value: object) -> float:
     try:
         usd, unit = _ratio(value)

@@ -165,7 +165,8 @@ def _time_notes(time_s: np.ndarray) -> list[str]:
     if time_s[-1] < PEAK_WINDOW_S:
         notes.append(f"The log covers only {time_s[-1]:.3g} s, so its peak is taken to be its mean rate.")
     if (gaps_s == 0).any() and len(time_s) > 10 and not (time_s % 60).any():
-        notes.append("Times are whole minutes, so each minute's requests seem to come at once.")
+        unit = "minute" if (time_s % 3600).any() else "hour" if (time_s % 86_400).any() else "day"
+        notes.append(say.rounded_times(unit))
     if len(time_s) > 10 and gaps_s.max() > max(600, time_s[-1] / 5, 3 * np.partition(gaps_s, -2)[-2]):
         notes.append(
             f"One gap of {show_span(gaps_s.max())} is {gaps_s.max() / time_s[-1]:.0%} of the log, and counts "

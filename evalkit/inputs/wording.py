@@ -51,3 +51,11 @@ def no_instruction(column: str) -> str:
         f"The prompts are the column {column} with no instruction. "
         "Add one with a 'template', such as \"Summarize in one sentence:\\n{prompt}\"."
     )
+
+
+@wording
+def rounded_times(unit: str) -> str:
+    return (
+        f"Times are whole {unit}s, so each {unit}'s requests seem to come at once, and may be given far too many "
+        "machines. Give the exact times, or a rate and a peak."
+    )

@@ -1,11 +1,13 @@
 """The traffic to be served, and the targets that it must meet."""
 
-from typing import Annotated, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from evalkit.core.decimal_marks import beyond_doubt
 from evalkit.core.errors import InputError
-from evalkit.core.units import parse_fraction
+from evalkit.core.units import parse_fraction, parse_rate_rps, rate_period_s
 from evalkit.study.fields import Count, Folded, Fraction, Location, Name, Number, Rate, Seconds, Settings
 
 MAX_RATE_RPS = 1e6
@@ -43,6 +45,21 @@ class Workload(Settings):
     lengths: Annotated[Literal["log", "prompts", "typed"], Folded] | None = (
         None  # whose token counts are used
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _within_open_hours(cls, given: Any) -> Any:
+        """`10k/day` counts a whole day's requests, so fewer open hours make them come faster, and not fewer."""
+        if isinstance(given, dict) and given.get("rate") and given.get("hours_per_week"):
+            with suppress(TypeError, ValueError):  # the key's own check names it
+                if (
+                    rate_period_s(given["rate"]) >= 86_400
+                    and 0 < (hours := float(given["hours_per_week"])) < 168
+                ):
+                    return given | {
+                        "rate": f"{beyond_doubt(repr(parse_rate_rps(given['rate']) * 168 / hours))}/s"
+                    }
+        return given
 
     @field_validator("rate_rps", "peak_rps")
     @classmethod

@@ -41,6 +41,14 @@ class Mean(Measure):
 
     def __post_init__(self) -> None:
         self.item_scores = self.scores = self.scores.astype(float)
+        slack = 1e-6 * (self.most - self.least)
+        if len(
+            outside := self.scores[(self.scores < self.least - slack) | (self.scores > self.most + slack)]
+        ):
+            raise ValueError(
+                f"A score of {outside[0]:g} is outside {self.least:g} to {self.most:g}, so its interval would be "
+                "wrong. Give Mean its `least` and `most`."
+            )
         self.value = bounded_mean(self.scores, self.groups, self.least, self.most)
         self.unseen = unseen_share(self.groups) * (self.most - self.least)
 

@@ -212,6 +212,7 @@ def write_endpoint(run, failures=0):
         "input_tokens": 128,
         "output_tokens": 32,
         "ttft_ms": 200,
+        "tpot_ms": 800 / 31,
         "latency_ms": 1000,
     }
     requests = [request | {"scenario": name} for name in ("single", "concurrency_sweep") * 3]

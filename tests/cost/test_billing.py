@@ -113,6 +113,15 @@ def test_a_measured_cold_start_brings_its_interval_to_the_latency(run, target, v
     assert decided(run, ["q8_0"], slo={"latency_p95": target}, **keys)[0]["q8_0@local"].latency == verdict
 
 
+def test_a_days_count_is_not_cut_by_office_hours(empty):
+    api = {"name": "api", "input_price": "1/Mtok", "output_price": "1/Mtok"}
+    usd = [
+        decided(empty, offers=[api], workload={"rate": "10k/day"} | hours)[0]["api"].usd_per_month
+        for hours in ({}, {"hours_per_week": 40})
+    ]
+    assert usd == approx([10_000 * 730 / 24 * 160 / 1e6] * 2)
+
+
 def test_a_share_pays_its_part_and_gets_its_part(run):
     def local(**machine):
         return decided(run, ["q8_0"], machine={"price": "100/month", **machine})[0]["q8_0@local"]

@@ -118,6 +118,22 @@ def test_a_real_load_test_overrules_a_simulation_that_it_refutes(run):
     assert decided(run, ["q8_0"], **keys | {"workload": {"rate": "1/min"}})[1]["status"] == "recommended"
 
 
+def test_a_heavier_test_that_got_next_to_nothing_done_counts_against_a_lighter_load(run):
+    keys = {"workload": {"rate": "0.5/s"}}
+    assert decided(run, ["q8_0"], **keys)[1]["status"] == "recommended"
+    requests = run.records("requests")
+    requests.loc[(requests["scenario"] == "peak") & (requests.index % 10 > 0), "status"] = "unfinished"
+    run.write_records("requests", requests)
+    row = decided(run, ["q8_0"], **keys)[0]["q8_0@local"]
+    assert (row.verdict, row.failed_gate) == ("inconclusive", "capacity") and "unanswered" in row.reason
+
+
+def test_a_variant_that_finished_no_request_is_told_to_time_it_and_nothing_else(run):
+    run.write_records("requests", run.records("requests").assign(status="unfinished"))
+    row = decided(run, ["q8_0"], workload={"rate": "1/min"}, slo={"latency_p95": "3s"})[0]["q8_0@local"]
+    assert row.verdict == "inconclusive" and "nan" not in row.reason and "Or " not in row.cure
+
+
 @pytest.mark.parametrize(
     ("machine", "words", "verdict"),
     [

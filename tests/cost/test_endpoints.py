@@ -115,3 +115,19 @@ def test_own_prompts_give_the_input_lengths_and_the_workload_the_output(empty, c
     assert rows["api"].usd_per_month == pytest.approx(2.628 * 220)
     guesses = [text for text in summary["warnings"] if text.startswith("The lengths of the prompts")]
     assert [warning in text for text in guesses] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(("target", "verdict"), [("3s", "inconclusive"), ("6s", "pass")])
+def test_a_server_that_stalls_now_and_then_does_not_pass_on_its_usual_speed(empty, target, verdict):
+    write_endpoint(empty)
+    requests = empty.records("requests").assign(trial=0, arrival_s=0.0)
+    stalled = requests.head(1).assign(scenario="bulk", latency_ms=5000)
+    empty.write_records("requests", pd.concat([requests.assign(trial=requests.index), stalled]))
+    row = decided(empty, [SERVED], offers=[BOX], slo={"latency_p95": target})[0]["served@box"]
+    assert row.verdict == verdict and ("1 of 6 real requests stalled" in row.reason) == (verdict != "pass")
+
+
+def test_a_test_too_short_for_the_error_rate_that_was_asked_for_says_so(empty):
+    write_endpoint(empty)
+    row = decided(empty, [SERVED], offers=[BOX], slo={"error_rate": "0.1%"})[0]["served@box"]
+    assert row.verdict == "pass" and "None of 5 timed requests failed" in row["flags"]

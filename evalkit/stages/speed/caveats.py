@@ -69,7 +69,7 @@ def stolen_time(variant: str, share: float) -> str:
 def crowded(variant: str, share: float) -> str:
     return (
         f"{variant} waited for a core {share:.0%} of the time. "
-        "It is probably faster than shown; measure again on an idle machine."
+        "It is probably faster than shown; measure again on an idle machine, in a new run folder."
     )
 
 

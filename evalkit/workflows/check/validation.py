@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from evalkit.core.errors import InputError, StageError
+from evalkit.core.findings import as_finding
 from evalkit.core.units import show_share
 from evalkit.inputs.demand import Demand, resolve_demand
 from evalkit.inputs.logs import RequestLog, read_workload_log
@@ -73,7 +74,19 @@ def validate(given: Study, measuring: bool = True) -> Checked:
         *_wide_margins(study),
         *price_notes,
     ]
-    return Checked(study, resolved, defaults, sets, previews, log, demand, advice, [*_overlaps(study, sets)])
+    caveats = [*_overlaps(study, sets), *_unused_price(study)]
+    caveats += [note for note in (log.notes if log else ()) if as_finding(note).code == "rounded_times"]
+    return Checked(study, resolved, defaults, sets, previews, log, demand, advice, caveats)
+
+
+def _unused_price(study: Study) -> Iterator[str]:
+    remote = [variant.name for variant in study.variants if variant.remote]
+    unpriced = [name for name in remote if all(offer.variant != name for offer in study.offers)]
+    if study.machine.price and unpriced and len(remote) == len(study.variants):
+        yield (
+            "machine.price prices nothing, since an endpoint may run anywhere. Give the price in an offer, as in "
+            f"{{name: my-server, variant: {unpriced[0]}, price: {study.machine.price}}}."
+        )
 
 
 def token_prices(study: Study) -> dict[str, tuple[float, float]]:

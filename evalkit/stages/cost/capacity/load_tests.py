@@ -20,6 +20,8 @@ from evalkit.stages.cost.capacity.engines import (
 
 LOAD_TESTS = ("expected", "peak")  # open loops, which no fit is given
 NEAR = 1.25  # a load or a length within this factor of another counts as the same
+_STALL = 3  # times as long as the simulation gives a request, which no error of the fit explains
+_FEWEST_ALONE = 10  # requests, for one test's failures to stand for the workload's
 _OF_THE_WORKLOAD = ("single", "natural", *LOAD_TESTS, "bulk")
 
 
@@ -102,10 +104,38 @@ class LoadTestResult:
                 return Miss(self, key, over, count)
         return None
 
-    def _foreseen(self, engine: Engine, key: tuple[str, int], target_ms: float) -> int:
+    def _replayed(self, engine: Engine) -> dict[str, Floats]:
         if engine not in self._replays:
             self._replays[engine] = replay_trials(engine, self.requests, ("ok", "unfinished"))
-        return int((self._replays[engine][key[0]] > target_ms).sum())
+        return self._replays[engine]
+
+    def _foreseen(self, engine: Engine, key: tuple[str, int], target_ms: float) -> int:
+        return int((self._replayed(engine)[key[0]] > target_ms).sum())
+
+    def _beside(self, engine: Engine, measure: str) -> pd.DataFrame:
+        """The requests that were replayed, each with its `simulated` time. None, if some could not be."""
+        rows = self.requests[self.requests["status"].isin(["ok", "unfinished"])]
+        simulated = self._replayed(engine)[measure] if len(rows) else np.empty(0)
+        if len(simulated) != len(rows):
+            return rows.head(0).assign(simulated=np.nan)
+        return rows.sort_values(["trial", "arrival_s"], kind="stable").assign(simulated=simulated)
+
+    def stalls(self, engine: Engine, measure: str, target_ms: float) -> int:
+        """Requests that missed the target for a reason that is neither their length nor the queue."""
+        if not self.over((measure, 0), target_ms):
+            return 0
+        rows = self._beside(engine, measure)
+        return int(((rows[measure] > target_ms) & (rows[measure] > _STALL * rows["simulated"])).sum())
+
+    def fell_short_of(self, rps: float, engine: Engine) -> bool:
+        """Whether it was swamped, and answered less than this rate and under half of what the simulation does."""
+        if not self.overloaded:
+            return False
+        rows = self._beside(engine, "latency_ms")
+        ends_s = (rows["arrival_s"] + rows["latency_ms"].fillna(0) / 1e3).groupby(rows["trial"]).max()
+        simulated = (rows["arrival_s"] + rows["simulated"] / 1e3 <= rows["trial"].map(ends_s)).sum()
+        answered = (rows["status"] == "ok").sum()
+        return bool(answered < rps * ends_s.sum() and 2 * answered < simulated)
 
     @property
     def overloaded(self) -> bool:
@@ -143,9 +173,8 @@ def failures_in(tests: list[LoadTestResult], limit: float) -> Failures:
     each = [test.failures for test in tests]
     pooled = Failures(sum(one.failed for one in each), sum(one.sent for one in each))
     under_load = (test.failures for test in tests if test.scenario not in ("single", "natural"))
-    return max(
-        [pooled, *(one for one in under_load if one.least_share > limit)], key=lambda one: one.least_share
-    )
+    past = (one for one in under_load if one.least_share > limit and one.sent >= _FEWEST_ALONE)
+    return max([pooled, *past], key=lambda one: one.least_share)
 
 
 def replay_trials(

@@ -30,6 +30,7 @@ def _steps(unit: str, low: float, high: float) -> list[str]:
 
 
 _DURATIONS = [*_steps("ms", 0.1, 1000), *_steps("s", 1, 120), *_steps("min", 2, 120), *_steps("h", 2, 730)]
+_FAR = 10  # times a target: so much is no way round a doubt that more timing would settle
 _SHARES = _steps("%", 0.01, 100)
 _SIZES = [*_steps("MB", 1, 1000), *_steps("GB", 1, 10_000)]
 
@@ -151,7 +152,8 @@ def _latency(outcome: Outcome) -> _Remedy:
             continue
         values = _above(_DURATIONS, parse_duration_s, target_s)
         settings[key] = _least(values, lambda value: works(others | {key: value})) or settings[key]  # noqa: B023
-    return _raise(settings)
+    far_out = any(parse_duration_s(value) > _FAR * targets[key] for key, value in settings.items())
+    return _NO_REMEDY if far_out and outcome.checks["latency"].verdict != "fail" else _raise(settings)
 
 
 def _quality(outcome: Outcome) -> _Remedy:
@@ -241,10 +243,12 @@ def _on_trust(outcome: Outcome) -> Settings:
 def advise(outcome: Outcome) -> WayToPass:
     if outcome.verdict == "pass":
         return WayToPass()
-    sentences, settings, priced, tried = list[Finding](), Settings(), True, outcome
-    for cure, remedy, tried in _remedies(outcome):  # noqa: B007
+    sentences, settings, priced, steps = list[Finding](), Settings(), True, list(_remedies(outcome))
+    tried = steps[-1][2] if steps else outcome
+    still_due = {check.cure for check in tried.checks.values() if check.verdict != "pass"}
+    for cure, remedy, _ in steps:
         sentences.append(cure)
-        if remedy.settings:
+        if remedy.settings and not (cure and cure in still_due):  # or it would be no way round that cure
             sentences.append(say.advised(remedy.words, instead=bool(cure)))
             settings, priced = settings | remedy.settings, priced and remedy.priced
     if tried.verdict == "pass":

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from evalkit.core.findings import Finding
+from evalkit.core.stats import proportion_interval
 from evalkit.inputs.sizes import context_for
 from evalkit.stages.cost.capacity import sizing
 from evalkit.stages.cost.decision.outcomes import Outcome
@@ -43,6 +44,16 @@ def _untested_load(outcome: Outcome) -> Iterator[Finding]:
         yield say.load_untested(build.tested_rps, outcome.replica_rps, candidate.hosted)
     elif np.isnan(build.tested_rps) and check and check.verdict == "pass":
         yield say.NO_LOAD_TEST
+
+
+def _unseen_stalls(outcome: Outcome) -> Iterator[Finding]:
+    """Where a server's percentile is simulated from fewer real requests than would show a slow tail."""
+    build, check = outcome.candidate.build, outcome.checks.get("latency")
+    if build and build.variant.remote and outcome.fleet and check and check.verdict == "pass":
+        answered = sum(len(test.sizes) for test in build.tests.values())
+        percent = max(percent for _, percent in outcome.study.slo.targets_ms)
+        if answered and (percent / 100) ** answered > 0.05:
+            yield say.too_few_to_stall(answered, percent)
 
 
 def _context(outcome: Outcome) -> Iterator[Finding]:
@@ -91,12 +102,17 @@ def caveats(outcome: Outcome) -> Iterator[Finding]:
         yield candidate.mismatch.sentence
     if outcome.failures.failed:
         yield say.requests_failed(outcome.failures.share)
+    elif build and build.variant.remote and "error_rate" in outcome.study.slo.model_fields_set:
+        sent = outcome.failures.sent
+        if sent and (most := proportion_interval(0, sent).high) > outcome.study.slo.error_rate:
+            yield say.too_few_to_fail(sent, most)
     yield from _own_answers(outcome)
     if service:
         if served.longest_tokens > 1.25 * service.longest_tokens:
             yield longer_than_timed("both", served.longest_tokens, service.longest_tokens)
         yield from service.notes
     yield from _untested_load(outcome)
+    yield from _unseen_stalls(outcome)
     yield from _thin_margins(outcome)
     if candidate.offer.has_gpu and build and build.settings.device == "cpu" and candidate.measured_here:
         yield say.GPU_UNUSED

@@ -177,6 +177,8 @@ def length_gap(candidate: Candidate, lengths: Lengths, targets: Percentiles) -> 
 
 
 def _gap_to_model(service: Service, sample: tuple[Ints, Ints], percent: int) -> LengthGap | None:
+    if np.isnan(service.longest_tokens):
+        return LengthGap(say.NONE_FINISHED, True)
     if not (swept := service.swept):
         long = long_request(np.add(*sample), percent)
         if long <= _MODELLED * service.longest_tokens + sum(_SLACK):
@@ -298,6 +300,20 @@ def under_load(
             miss := test.miss(targets, candidate.service.likely)
         ):
             return Check("inconclusive", _missed(miss, targets, unforeseen=True), say.TIME_WHEN_IDLE)
+    return None
+
+
+def stalling(study: Study, candidate: Candidate) -> Check | None:
+    """The model of a server gives like requests like times, so only the real ones can show that some stall."""
+    assert candidate.service
+    if not (candidate.measured_here and candidate.build and candidate.build.variant.remote):
+        return None
+    tests = candidate.build.tests.values()
+    for key, target_ms in study.slo.targets_ms.items():
+        stalls = sum(test.stalls(candidate.service.likely, key[0], target_ms) for test in tests)
+        answered = sum(len(test.sizes) for test in tests)
+        if stalls * 100 > answered * (100 - key[1]):
+            return Check("inconclusive", say.stalled(stalls, answered, key, target_ms), say.FIND_STALLS)
     return None
 
 

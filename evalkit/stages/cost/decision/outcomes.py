@@ -179,16 +179,22 @@ class Outcome:
             if not fleet.meets_target:
                 found.append(Check("fail", NO_SENSIBLE_FLEET, miss=1.0))
             elif candidate.service and not self.traffic.bulk:
-                found += filter(
-                    None, [gates.under_load(self.study, candidate, self._like_tests, self.replica_rps)]
-                )
+                loaded = gates.under_load(self.study, candidate, self._like_tests, self.replica_rps)
+                found += filter(None, [loaded or gates.stalling(self.study, candidate)])
         return min(found, key=lambda each: (each.verdict != "fail", each.verdict == "pass", each.unmeasured))
+
+    def _swamped(self, test: LoadTestResult) -> bool:
+        """At a load that each replica would have to carry, or so badly that it would not carry that either."""
+        if test.overloaded and test.offered_rps <= NEAR * self.replica_rps:
+            return True
+        service = self.candidate.service
+        return bool(service and test.fell_short_of(self.replica_rps, service.likely))
 
     @cached_property
     def checks(self) -> dict[str, Check]:
         """The gates that apply, in order. `assume` stands in only for what was never measured."""
         study, candidate, traffic = self.study, self.candidate, self.traffic
-        overloads = (t for t in self._like_tests if t.overloaded and t.offered_rps <= NEAR * self.replica_rps)
+        overloads = (t for t in self._like_tests if self._swamped(t))
         checks = {
             "self_hosted_only": gates.self_hosted(study, candidate),
             "quality": self.quality,

@@ -29,6 +29,20 @@ def declared_speed_unused(offer: str) -> str:
 
 
 @wording
+def too_few_to_fail(sent: int, most_share: float) -> str:
+    return (
+        f"None of {sent:,} timed requests failed, but so few allow an error rate of {show_share(most_share)}."
+    )
+
+
+@wording
+def too_few_to_stall(answered: int, percent: int) -> str:
+    return (
+        f"Its p{percent} rests on {answered:,} real requests, too few to rule out stalls. Raise speed.budget."
+    )
+
+
+@wording
 def rejected(share: float, context: int) -> str:
     return f"{show_share(share)} of requests are longer than its context of {context:,} tokens, and are rejected."
 

@@ -108,8 +108,10 @@ NO_SENSIBLE_FLEET = Finding(
     "no_sensible_fleet", "An idle replica only just meets the target, and no fleet of a sensible size does."
 )
 TIME_WHEN_IDLE = Finding(
-    "time_when_idle", "Time it again on an idle machine, or with a lower max_utilization."
+    "time_when_idle",
+    "Time it again on an idle machine, in a new run folder, or with a lower max_utilization.",
 )
+FIND_STALLS = Finding("find_stalls", "Find out why some requests stall, or time it for longer to count them.")
 STAY_UP = Finding("stay_up", "Keep it up for longer.")
 
 
@@ -150,6 +152,12 @@ def missed_in_test(
 
 
 @wording
+def stalled(stalls: int, answered: int, target: Target, target_ms: float) -> str:
+    missed = f"missed the {_ms(target_ms)} target for {_named(target)}"
+    return f"{stalls:,} of {answered:,} real requests stalled and {missed}, which the simulation did not foresee."
+
+
+@wording
 def too_few_timed(target: Target) -> str:
     return f"Too few requests were timed for {_named(target)}."
 
@@ -161,6 +169,8 @@ def timed_too_close(target: Target, time_ms: float, target_ms: float) -> str:
 
 @wording
 def idle_too_close(target: Target, time_ms: float, target_ms: float, fast_ms: float, slow_ms: float) -> str:
+    if slow_ms > 100 * fast_ms:
+        return f"On an idle replica, {_against(target, time_ms, target_ms)}, but its timings vary too much to tell."
     ends = f"{_ms(fast_ms)} to {_ms(slow_ms)}"
     return f"On an idle replica, {_against(target, time_ms, target_ms)}, but it may be {ends}."
 
@@ -182,6 +192,7 @@ def give_cold_start(offer: str) -> str:
 
 # The lengths that were timed. A `side` is input, output or both.
 
+NONE_FINISHED = Finding("none_finished", "None of the requests that show its speed was timed to its end.")
 BENCH_AGAIN = Finding("bench_again", "Run llama-bench at these lengths.")
 
 
