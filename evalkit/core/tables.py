@@ -50,6 +50,9 @@ class Table(pd.DataFrame):
         rest = super().drop(*args, **keys)
         return rest if rest is None else Table(rest)
 
+    def filter(self, *args: Any, **keys: Any) -> "Table":
+        return Table(super().filter(*args, **keys))
+
     def _worded(self) -> pd.DataFrame:
         """The first rows, as text. Columns with nothing in them are left out."""
         frame = pd.DataFrame(self).dropna(axis="columns", how="all").head(pd.get_option("display.max_rows"))

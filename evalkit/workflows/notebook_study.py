@@ -64,7 +64,7 @@ def open_study(given: Parameters) -> Opened:
         return _from_folder(given, named, named)
     last, own = last_opened(), project_folder() / STUDY
     if own.is_file() and not (last and (given.stage != "quantize" or last.study == str(own))):
-        return replace(_from_source(replace(given, study=own), named, named), origin=f"the project's {STUDY}")
+        return replace(_from_source(replace(given, study=own), named, named), origin="the project's own")
     example = str(bundled("params") / "quickstart.yaml")
     if not last:
         opened = _from_source(replace(given, study=example), named, named)
