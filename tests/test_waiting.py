@@ -19,6 +19,7 @@ from evalkit.core.files import bundled
 from evalkit.report import drawing
 from evalkit.report.charts import Axis, Chart, Plot, Row, Rows, Series, dollars
 from evalkit.stages import cost
+from evalkit.stages.cost.capacity import sizing
 from evalkit.stages.cost.capacity.engines import ContextLimit, StepEngine
 from evalkit.stages.cost.capacity.traffic import Lengths
 from evalkit.stages.cost.decision import sensitivity
@@ -96,6 +97,16 @@ def test_engines_are_equal_only_where_every_setting_is():
     engine = StepEngine(np.array([0, 0.01]), 0.0, np.ones(7))
     assert len({engine, engine.slowed(1)}) == 1
     assert len({engine, engine.slowed(1 + 1e-12), replace(engine, step_tokens=8)}) == 3
+
+
+def test_a_short_simulation_does_not_stand_in_for_a_long_one_of_an_equal_engine(run):
+    builds = cost.read_builds(run.study, run)
+    engine = next(build.service.likely for build in builds if build.service)
+    used, fresh = (cost.read_traffic(run.study, run, builds) for _ in range(2))
+    short = sizing.worst_latency(engine.slowed(1), used, 9, 1000)
+    assert (
+        sizing.worst_latency(engine, used, 9, 8000) == sizing.worst_latency(engine, fresh, 9, 8000) != short
+    )
 
 
 @pytest.mark.parametrize("count", [1, 2, 21, 41, 1000])

@@ -137,7 +137,8 @@ def cost_against_traffic(data: ReportData) -> Chart:
     order = dict.fromkeys(
         [data.decision.recommended, *best["candidate"], *(each.candidate for each in data.candidates)]
     )
-    names = [name for name in order if name and name in set(priced["candidate"])]
+    with_price = set(priced["candidate"])
+    names = [name for name in order if name and name in with_price]
     series, hues = [], list[int]()
     for name in names[:MOST_LINES]:
         own, candidate = priced[priced["candidate"] == name], data.candidate(name)

@@ -70,14 +70,14 @@ def saturated_rps(engine: Engine, traffic: Traffic) -> float:
 
 def idle_latency(engine: Engine, traffic: Traffic, size: int) -> Percentiles:
     memo = traffic.lengths.memo
-    if ("idle", engine) not in memo:
+    if ("idle", engine, size) not in memo:
         streams = traffic.idle_streams(size)
-        memo["idle", engine] = worst([percentiles(latencies_ms(engine, stream)) for stream in streams])
-    return memo["idle", engine]
+        memo["idle", engine, size] = worst([percentiles(latencies_ms(engine, stream)) for stream in streams])
+    return memo["idle", engine, size]
 
 
 def period_latency(engine: Engine, traffic: Traffic, replicas: int, size: int, period: str) -> Percentiles:
-    key = (engine, replicas, period)
+    key = (engine, replicas, size, period)
     if key not in traffic.memo:
         traffic.memo[key] = percentiles(latencies_ms(engine, traffic.streams(replicas, size)[period]))
     return traffic.memo[key]
