@@ -151,6 +151,10 @@ def _verdicts(main: MainMetric, reference: str | None) -> str:
     return f"With {main.name} to be {main.gate.rule}, {'; '.join(parts)}." if parts else ""
 
 
+def _signed(tick: float) -> str:
+    return f"{'+' if tick > 0 else ''}{compact(tick)}"
+
+
 def _panel(data: ReportData, main: MainMetric) -> Rows:
     rows = []
     for each in main.rows:
@@ -164,13 +168,7 @@ def _panel(data: ReportData, main: MainMetric) -> Rows:
     label = f"{what} ({main.unit}); {'lower' if main.lower_is_better else 'higher'} is better"
     limit = None if main.bound is None else Limit(main.bound, "fails the gate", main.lower_is_better)
     from_zero = main.difference or main.lower_is_better
-    axis = Axis(
-        label,
-        lambda tick: f"{'+' if main.difference and tick > 0 else ''}{compact(tick)}",
-        bool(limit) and from_zero,
-        from_zero,
-        limit,
-    )
+    axis = Axis(label, _signed if main.difference else compact, bool(limit) and from_zero, from_zero, limit)
     return Rows(
         axis, rows, f"{capital(main.name)}, {main.gate.rule if main.gate else 'not gated'}", bars=False
     )
