@@ -102,7 +102,7 @@ def test_engines_are_equal_only_where_every_setting_is():
 def test_a_short_simulation_does_not_stand_in_for_a_long_one_of_an_equal_engine(run):
     builds = cost.read_builds(run.study, run)
     engine = next(build.service.likely for build in builds if build.service)
-    used, fresh = (cost.read_traffic(run.study, run, builds) for _ in range(2))
+    used, fresh = (cost.read_traffic(run.study, run, builds).scaled(5000) for _ in range(2))
     short = sizing.worst_latency(engine.slowed(1), used, 9, 1000)
     assert (
         sizing.worst_latency(engine, used, 9, 8000) == sizing.worst_latency(engine, fresh, 9, 8000) != short
