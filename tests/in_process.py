@@ -53,11 +53,11 @@ def _outputs(source, names):
     def display(data, raw=True, metadata=None):
         outputs.append(v4.new_output("display_data", data, metadata=metadata or {}))
 
-    with mock.patch("IPython.display.display", display):
+    with mock.patch("IPython.display.display", display), contextlib.redirect_stdout(io.StringIO()) as printed:
         exec(compile(tree, "<cell>", "exec"), names)
         value = eval(compile(ast.fix_missing_locations(ast.Expression(last)), "<cell>", "eval"), names)
         if hasattr(value, "_ipython_display_"):
             value._ipython_display_()
         elif value is not None:
             display({"text/plain": repr(value)})
-    return outputs
+    return outputs + ([v4.new_output("stream", text=printed.getvalue())] if printed.getvalue() else [])

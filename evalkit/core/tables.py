@@ -22,7 +22,8 @@ _OF_THE_METRIC = re.compile(r"^(value|low|high|(delta|measured|predicted)(_low|_
 _STYLE = """<style>.ek-frame { overflow-x: auto; }
 .ek-frame table.dataframe { table-layout: auto; margin-left: 0; }
 .ek-frame table.dataframe td, .ek-frame table.dataframe th { max-width: 48em; text-align: left; vertical-align: top; }
-.ek-frame table.dataframe td { white-space: pre-line; }</style>"""
+.ek-frame table.dataframe td { white-space: pre; }
+.ek-frame table.dataframe td.ek-long { white-space: pre-line; min-width: 13em; }</style>"""
 
 
 def _shown(value: Any, name: str) -> str:
@@ -83,4 +84,5 @@ class Table(pd.DataFrame):
             return "<p>No rows.</p>"
         shown = self._worded().replace("\n", "\ue000", regex=True)  # pandas would print a line's end as \n
         html = shown.to_html(index=any(shown.index.names), border=0).replace("\ue000", "\n")
+        html = re.sub(r"<td>(?=[^<]{25})", '<td class="ek-long">', html)
         return f'{_STYLE}<div class="ek-frame mathjax_ignore tex2jax_ignore">{html}{self._rest(shown)}</div>'

@@ -54,11 +54,6 @@ _LINES: dict[str, dict[str, Any]] = {
     "none": {"linestyle": "none"},
 }
 _BROWSER_FONTS = "-apple-system, 'Segoe UI', Inter, Roboto, 'Helvetica Neue', Arial, sans-serif"
-# What is used of seaborn's style "whitegrid". To import seaborn takes longer than to draw a report's charts.
-_WHITE_GRID = {
-    "axes.axisbelow": True, "axes.grid": True, "patch.edgecolor": "w", "patch.force_edgecolor": True,
-    "xtick.bottom": False, "ytick.left": False,
-}  # fmt: skip
 _STYLE = {
     "font.family": FONT, "font.size": SIZE, "svg.fonttype": "none", "svg.hashsalt": "evalkit",
     "grid.color": RULE, "grid.linewidth": 0.8, "axes.edgecolor": "#c5ccd5", "axes.labelcolor": MUTED,
@@ -71,11 +66,26 @@ _STYLE = {
 }  # fmt: skip
 
 
+@cache
+def _white_grid() -> dict[str, Any]:
+    """Kept in the cache, since importing seaborn takes longer than drawing a report's charts."""
+
+    def style() -> dict[str, Any]:
+        import seaborn
+
+        return seaborn.axes_style("whitegrid", {"image.cmap": "viridis"})  # its own needs the import
+
+    try:
+        return cached_json("charts", f"whitegrid-{metadata.version('seaborn')}", style)
+    except OSError:
+        return style()
+
+
 @contextmanager
 def _styled() -> Iterator[None]:
     """Whatever the user's own settings. A browser finds a font for the letters that matplotlib's lacks."""
     with (
-        matplotlib.style.context(["default", _WHITE_GRID, _STYLE]),
+        matplotlib.style.context(["default", _white_grid(), _STYLE]),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -409,7 +419,9 @@ def _svg(chart: Chart, room: float) -> str:
 def _code_key() -> str:
     """All that a picture depends on besides its chart."""
     sources = [file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    return digest(sources, [metadata.version(name) for name in ("matplotlib", "numpy", "textalloc")])
+    return digest(
+        sources, [metadata.version(name) for name in ("matplotlib", "numpy", "seaborn", "textalloc")]
+    )
 
 
 def _content(value: Any) -> Any:

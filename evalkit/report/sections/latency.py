@@ -42,7 +42,7 @@ _LOSSES = {"error_rate": "not served", "unfinished_rate": "unfinished"}
 def _load_panel(data: ReportData, curves: pd.DataFrame, metric: str) -> Plot:
     timed = pd.concat([data.timed(scenario, metric) for scenario in ("expected", "peak")])
     target_ms = data.targets_ms.get(metric)
-    unit = time_unit(target_ms or curves[metric].median())
+    unit = time_unit(min(max(target_ms or 0, curves[metric].max()), 1e6))  # never hours, for a swamped tail
     series = []
     for line in timing_lines(
         data, curves.assign(value=curves[metric], low=nan, high=nan), "offered_rps", unit

@@ -254,7 +254,8 @@ def sensitivities(data: ReportData) -> list[str]:
     texts = []
     for entry in data.decision.sensitivity or ():
         heir, text = data.decision.row(entry.winner), entry.sentence
-        texts.append(f"{text.removesuffix('.')}, on trust." if heir and heir.on_trust else text)
+        on_trust = heir and heir.on_trust and text.code != "needs_timing"  # which names no heir
+        texts.append(f"{text.removesuffix('.')}, on trust." if on_trust else text)
     return texts
 
 

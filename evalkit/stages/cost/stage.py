@@ -148,7 +148,7 @@ class Costing(DecidingStage):
     def price(self) -> pd.DataFrame:
         """Each candidate's replicas, cost and verdict."""
         shown = ["candidate", "replicas", "utilization", "usd_per_month", "usd_per_1k_requests", "evidence"]
-        return self._decision.table[[*shown, "verdict", "reason"]]
+        return self._decision.table[[*shown, "verdict", "assumed", "reason"]]
 
     @step
     def decide(self) -> str:
