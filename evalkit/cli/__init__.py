@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import io
 import signal
 import sys
 
@@ -39,6 +40,8 @@ def _start_sooner() -> None:
 
 def main() -> None:
     _start_sooner()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # cron's locale may have no é
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-ups run
     try:
         app(prog_name="evalkit")

@@ -21,6 +21,7 @@ from evalkit.inputs.spreadsheets import HEAD_ROWS, ROW_TYPE, Grid, find_header, 
 
 MAX_COLUMNS = 2_000
 _BATCH_ROWS = 20_000
+_PLAIN = str.maketrans("−０１２３４５６７８９．，", "-0123456789.,")  # as an East Asian keyboard types them
 
 
 @dataclass
@@ -78,9 +79,10 @@ class Table:
 
     def number_texts(self, column: str, amounts: pd.Series, whole: bool = False) -> pd.Series:
         """`amounts`, the numbers within a column's cells, written like 1234.5. They share one decimal mark."""
-        texts = amounts.str.replace("−", "-").str.replace(r"^(?:US)?\$ ?([0-9.])", r"\1", regex=True)
+        texts = amounts.str.translate(_PLAIN).str.replace(r"^(?:US)?\$ ?([0-9.])", r"\1", regex=True)
         texts = texts.str.replace("[ \u00a0\u202f'’]([0-9]{3})", r"\1", regex=True)
-        misfits = {mark: ~texts.str.fullmatch(f"(?:{form})?").to_numpy() for mark, form in CELL_WITH.items()}
+        forms = {mark: form.replace(r"\d", "[0-9]") for mark, form in CELL_WITH.items()}  # no other script's
+        misfits = {mark: ~texts.str.fullmatch(f"(?:{form})?").to_numpy() for mark, form in forms.items()}
         marks = [mark for mark, misfit in misfits.items() if not misfit.any()]
         if not marks:
             neither = misfits["."] & misfits[","]

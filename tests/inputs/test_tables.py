@@ -205,3 +205,11 @@ def test_long_json_lines_read_as_an_array_does(save, last):
     lines, array = read_table(save(rows)), read_table(save(json.dumps(rows)))
     pd.testing.assert_frame_equal(lines.frame, array.frame, check_dtype=False)
     assert lines.lines[-1] == len(rows)
+
+
+def test_full_width_digits_are_read_and_those_of_other_scripts_are_named(save):
+    assert list(
+        read_table(save("text,unit_price\na,１２．５\n"), expected=EXPECTED).numbers("unit_price")
+    ) == [12.5]
+    with pytest.raises(InputError, match="'१२' is not a number"):
+        read_table(save("text,unit_price\na,१२\n"), expected=EXPECTED).numbers("unit_price")
