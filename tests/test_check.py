@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from evalkit.core.errors import InputError
 from evalkit.models.shape import Shape
@@ -167,3 +168,16 @@ def test_rounded_times_and_a_price_that_prices_nothing_reach_the_report_as_warni
     }
     checked = validate(build_study(study | {"workload": {"log": str(tmp_path / "log.csv")}}), measuring=False)
     assert [caveat[:21] for caveat in checked.caveats] == ["machine.price prices ", "Times are whole hours"]
+
+
+@pytest.mark.real_model
+def test_an_encoders_prompts_are_counted_with_both_of_its_special_tokens(tmp_path):
+    model = snapshot_download(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        allow_patterns=["*.json", "*.txt", "*.safetensors"],
+        ignore_patterns=["onnx/*"],
+    )
+    (tmp_path / "reviews.csv").write_text("text,label\ngood film,POSITIVE\nbad film,NEGATIVE\n")
+    sets = [{"name": "reviews", "kind": "classify", "path": str(tmp_path / "reviews.csv")}]
+    study = {"model": model, "variants": ["fp32"], "sets": sets, "workload": {"prompts": "reviews"}}
+    assert list(validate(build_study(study)).demand.counted["input_tokens"]) == [4, 4]

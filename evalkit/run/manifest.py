@@ -131,6 +131,7 @@ class Manifest(Entry):
     given_by: dict[str, list[str]] = Field(
         default_factory=dict
     )  # by stage: the overrides that its notebook gave
+    written: Json = Field(default_factory=dict)  # the study file without them, when a notebook last read it
     own_notebook: str | None = None  # the user's own, which last saved the report from JupyterLab
     created: str | None = None
     dated: str | None = None  # the folder's name, if evalkit chose it

@@ -8,6 +8,7 @@ from evalkit.core import host
 from evalkit.core.errors import InputError
 from evalkit.core.files import atomic
 from evalkit.core.project import from_project, project_folder
+from evalkit.inputs.sets import load_set
 from evalkit.models.source import describe
 from evalkit.run import Run
 from evalkit.runtimes.runtime import versions
@@ -61,10 +62,12 @@ def settle_in(
     """
     labs = [] if named else lab_folders(request.study)
     labs.sort(key=lambda each: not before or each.path != before.path)
+    if not (named or labs or measuring) and before:  # the study was renamed since it was measured
+        labs = [before]
     run = named or next(iter(labs), Run(_home(request.study) / "lab"))
     admit(run, trust)
     check_folder(run)
-    if not measuring and is_current(run, request):
+    if not measuring and is_current(run, request) and not _sets_edited(request.study, run):
         return run, ()
     checked, remark = validate(request.study, measuring), None
     fitting = (each for each in labs if not (stale_stages(each, checked) or _loss(each, checked, measuring)))
@@ -77,7 +80,7 @@ def settle_in(
         if not measuring:
             raise InputError(
                 f"{where} was measured {loss}, so it cannot answer for this study. "
-                "Undo the change, or make it in 01_quantize and run on from there."
+                "Undo the change, or run 01 to 03 with it. To see the run as it was measured, give only its run_dir."
             )
         if named:
             copy = _copy(run, _unused(run.path / "earlier", "run"), ".work")
@@ -89,6 +92,18 @@ def settle_in(
     if not same or stale_stages(run, checked):
         settle(run, request, checked, measuring=measuring)
     return run, (remark,) if remark else ()
+
+
+def _sets_edited(study: Study, run: Run) -> bool:
+    """A file that is gone says nothing against the results."""
+    for spec in study.sets:
+        if (scored := run.info.data.get(spec.name)) and Path(spec.path).exists():
+            try:
+                if load_set(spec, study.seed).sha256 != scored.sha256:
+                    return True
+            except InputError:
+                return True
+    return False
 
 
 def _loss(run: Run, checked: Checked, measuring: bool) -> str | None:

@@ -9,12 +9,14 @@ from evalkit.core.errors import InputError
 from evalkit.core.files import bundled
 from evalkit.core.project import STUDY, from_project, locate, project_folder
 from evalkit.run import Folder, Run
+from evalkit.run.manifest import Json
 from evalkit.workflows.last_opened import LastOpened, last_opened
 from evalkit.workflows.notebook_folder import admit, lab_folders, settle_in
 from evalkit.workflows.run_setup import DECIDING, amend, is_current
 from evalkit.workflows.study_request import StudyLike, StudyRequest, make_request, study_file
 from evalkit.workflows.trust import is_own, named_code, refuse_code
 
+_AS_STORED = "as the run folder has it (name its file to read any edits)"
 _QUICKSTART = (
     "This is the quickstart, an example with made-up traffic and prices. "
     f"For a study of your own, name a model or a study in 01_quantize, or save a {STUDY} in the project's folder."
@@ -59,10 +61,11 @@ def open_study(given: Parameters) -> Opened:
     named = Run(locate(given.run_dir)) if given.run_dir else None
     if given.names_a_study:
         return _from_source(given, named, named)
+    last, own = last_opened(), project_folder() / STUDY
     if named and (named.info.study or given.deciding):
         _require_a_run(named)
-        return _from_folder(given, named, named)
-    last, own = last_opened(), project_folder() / STUDY
+        opened = _from_folder(given, named, named)
+        return replace(opened, last=last) if last and last.run.path == named.path else opened
     if own.is_file() and not (last and (given.stage != "quantize" or last.study == str(own))):
         return replace(_from_source(replace(given, study=own), named, named), origin="the project's own")
     example = str(bundled("params") / "quickstart.yaml")
@@ -75,7 +78,8 @@ def open_study(given: Parameters) -> Opened:
             opened = _from_source(replace(given, study=last.study, changes=changes), target, last.run)
         else:
             opened = _from_folder(given, last.run, target)
-        opened = replace(opened, origin="the study that was last opened in this project")
+        stored = "" if opened.last.study or opened.last.model else f", {_AS_STORED}"
+        opened = replace(opened, origin=f"the study that was last opened in this project{stored}")
     if opened.last.study == example:
         return replace(opened, origin="the quickstart", remarks=(_QUICKSTART, *opened.remarks))
     return opened
@@ -108,7 +112,10 @@ def _from_folder(given: Parameters, holder: Run, named: Run | None) -> Opened:
 def _from_source(given: Parameters, named: Run | None, before: Run | None) -> Opened:
     """From a file, a model or a study in memory. `before` is the folder that it was last opened in, if known."""
     source, before = given.file or given.study or None, before or _folder_before(given)
-    earlier, remarks = _earlier_changes(given, before), []
+    as_written = _request_or_none(given.file, _model_of(given)) if given.file else None
+    written = as_written.study.dump() if as_written else {}
+    earlier, edited = _earlier_changes(given, before, written)
+    remarks = [f"The study file was edited, so the earlier override of {key} is dropped." for key in edited]
     try:
         request = make_request(source, earlier | given.changes)
     except InputError as error:
@@ -128,6 +135,8 @@ def _from_source(given: Parameters, named: Run | None, before: Run | None) -> Op
     if (keys := list(_without_model(given.changes))) != run.info.given_by.get(given.stage, []):
         others = {name: [key for key in own if key not in keys] for name, own in run.info.given_by.items()}
         run.update_manifest(given_by=others | {given.stage: keys})
+    if written != run.info.written:
+        run.update_manifest(written=written)
     model = request.overrides.get("model", "") if given.file or not given.study else ""
     last = LastOpened(
         run_dir=str(run.path), named_folder=bool(named), study=given.file or "", model=str(model)
@@ -168,12 +177,27 @@ def _folder_before(given: Parameters) -> Run | None:
     )
 
 
-def _earlier_changes(given: Parameters, before: Run | None) -> dict[str, Any]:
-    """A notebook's overrides hold in the others too, until that notebook is opened without them."""
+def _earlier_changes(
+    given: Parameters, before: Run | None, written: Json
+) -> tuple[dict[str, Any], list[str]]:
+    """A notebook's overrides hold in the others too, until that notebook is opened without them.
+
+    The second are the keys of those that give way, since the study file has since been edited there.
+    """
     if not (before and _same_source(given, before) and is_own(before)):
-        return {}
-    replaced = (*before.info.given_by.get(given.stage, ()), *given.changes)
-    return {key: value for key, value in StudyRequest.of_run(before).overrides.items() if key not in replaced}
+        return {}, []
+    replaced, then = (*before.info.given_by.get(given.stage, ()), *given.changes), before.info.written
+    held = {key: value for key, value in StudyRequest.of_run(before).overrides.items() if key not in replaced}
+    edited = [key for key in held if then and written and _part(then, key) != _part(written, key)]
+    return {key: value for key, value in held.items() if key not in edited}, edited
+
+
+def _part(study: Json, key: str) -> Any:
+    """What an override changes. Within a list it is the whole list, whose entries may have moved."""
+    part: Any = study
+    for name in key.split("."):
+        part = part.get(name) if isinstance(part, dict) else part
+    return part
 
 
 def _changes_a_default(given: Parameters, before: Run, earlier: dict[str, Any]) -> bool:

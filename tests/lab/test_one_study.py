@@ -181,3 +181,37 @@ def test_a_notebook_that_a_received_folder_names_is_never_adopted(lab, tmp_path)
     lab.update_manifest(own_notebook=str(tmp_path / "theirs.ipynb"))
     evalkit.open_stage("quantize", "toy.yaml", lab.path)
     assert lab.info.own_notebook is None
+
+
+def test_looking_at_the_folder_by_its_name_does_not_cut_the_notebooks_off_from_the_file(lab):
+    evalkit.open_stage("cost", run_dir=lab.path)
+    edit(lab, machine={"name": "box", "price": "7/month"})
+    assert evalkit.open_stage("cost").study.machine.price == "7/month"
+
+
+def test_an_edit_wins_over_an_earlier_override_of_that_key_only(lab, capsys):
+    changes = {"gates.0.within": "50%", "machine.price": "9/month", "slo.latency_p95": "9s"}
+    evalkit.open_stage("cost", overrides=changes)
+    first = {"set": "docs", "metric": "kl_divergence", "at_most": 0.5}
+    edit(lab, gates=[first, *STUDY["gates"]], machine={"name": "box", "price": "7/month"})
+    study = evalkit.open_stage("report").study
+    assert [gate.rule for gate in study.gates] == ["at most 0.5", "within 20%"]
+    assert (study.machine.price, study.slo.latency_p95_s) == ("7/month", 9)
+    assert "override of machine.price is dropped" in capsys.readouterr().err
+
+
+def test_a_renamed_study_is_decided_from_what_was_measured(lab):
+    edit(lab, name="other")
+    assert evalkit.open_stage("report").run.decision["recommended"] == "toy4@box"
+
+
+def test_scores_on_a_file_that_was_edited_since_are_not_reported_as_current(lab):
+    text = lab.path.parents[2] / "own.txt"
+    text.write_text("the list is sorted in place and the tuple is not " * 200)
+    edit(lab, sets=[STUDY["sets"][0] | {"path": "own.txt"}])
+    scored = evalkit.open_stage("quality")
+    scored.compare()
+    text.write_text("a class has a method and a module has a name " * 200)
+    with pytest.raises(InputError, match="before their files were edited"):
+        evalkit.open_stage("report")
+    assert evalkit.open_stage("report", run_dir=scored.run.path).run.has_measured("quality")

@@ -37,19 +37,21 @@ def texts_of(data: ReferenceSet, study: Study, kind: ModelKind) -> list[Prompt]:
     return [data.spec.task.request(item, data, kind) for item in data.items[:MOST_PROMPTS]]
 
 
-def count(texts: list[Prompt], tokenizer: TokenizerFile | None) -> pd.DataFrame:
+def count(texts: list[Prompt], tokenizer: TokenizerFile | None, decodes: bool = True) -> pd.DataFrame:
     """A row for each: `input_tokens`, and what they were `counted_by`."""
     if not (tokenizer and texts):
         guesses = [max(round(len(plain_text(text)) / _CHARACTERS_PER_TOKEN), 1) for text in texts]
         return pd.DataFrame({"input_tokens": guesses, "counted_by": "characters"})
     counts = cached_json(
         "checks",
-        digest("prompt tokens", tokenizer.key, texts),
-        lambda: worker.call(f"{__name__}:count_in_worker", tokenizer=tokenizer, texts=texts),
+        digest("prompt tokens", tokenizer.key, texts, decodes),
+        lambda: worker.call(f"{__name__}:count_in_worker", tokenizer=tokenizer, texts=texts, decodes=decodes),
     )
     return pd.DataFrame({"input_tokens": counts, "counted_by": "tokenizer"})
 
 
-def count_in_worker(tokenizer: TokenizerFile, texts: Sequence[Prompt]) -> list[int]:
+def count_in_worker(tokenizer: TokenizerFile, texts: Sequence[Prompt], decodes: bool) -> list[int]:
     loaded = tokenizer.load()
+    if not decodes:  # an encoder's input has a closing token too
+        return [len(loaded.encode(plain_text(text).strip(), wrap=True, markup=True)) for text in texts]
     return [len(prompt_tokens(loaded, text)) for text in texts]

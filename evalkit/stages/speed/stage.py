@@ -168,7 +168,7 @@ class Benchmark(Stage):
             if build
             else None
         )
-        return own_prompts.count(texts, tokenizer)
+        return own_prompts.count(texts, tokenizer, not build or build.kind.decodes)
 
     def _take_turn(self, timed: _TimedVariant, report: Report) -> None:
         measurement, target, results = timed.measurement, timed.target, []

@@ -186,6 +186,6 @@ def _demand(
         if source and source.at_hand:
             with contextlib.suppress(StageError):  # the stages report it, for that variant alone
                 counted = own_prompts.count(
-                    texts, resolved.tokenizer(study.variant(next(iter(resolved.sources))))
+                    texts, resolved.tokenizer(study.variant(next(iter(resolved.sources)))), generates
                 )
     return resolve_demand(study, generates=generates, log=log, counted=counted)
