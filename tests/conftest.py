@@ -15,7 +15,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 # A shell's background job ignores Ctrl-C, and would pass that on to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SLOWEST = ("test_known_figures", "test_faults", "test_ray", "test_pipeline")
+SLOWEST = ("test_known_figures", "test_faults", "test_ray", "test_pipeline", "test_jupyterlab")
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 

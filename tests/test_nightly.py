@@ -16,7 +16,7 @@ from evalkit.workflows import kernel
 from evalkit.workflows.strict import objections
 from tests.compare.folders import write_run
 from tests.mock_server import MockServer
-from tests.steps import STEPS, unused_port
+from tests.steps import STEPS, edit_table, unused_port
 
 pytestmark = pytest.mark.slow
 
@@ -105,8 +105,8 @@ def test_a_gate_is_unjudged_where_a_variant_has_no_figure_or_none_is_settled(tmp
         gates = [{"set": "text", "metric": "perplexity", "within": margin}]
         run = write_run(tmp_path / name, variants=["f16", *variants], gates=gates)
         if lost:
-            run.write_table("variants", run.table("variants").assign(status=["ok", "ok", "skipped"]))
-            run.write_table("quality", run.table("quality").query("variant != @lost"))
+            edit_table(run, "variants", run.table("variants").assign(status=["ok", "ok", "skipped"]))
+            edit_table(run, "quality", run.table("quality").query("variant != @lost"))
             apply_gates(evalkit.open_run(run.path).study, run)
         return set(run.table("gates")["cause"].dropna()), objections(run)
 

@@ -19,6 +19,7 @@ from evalkit.workflows.compare import (
 )
 from evalkit.workflows.compare.changes import Difference, judge
 from tests.compare.folders import STUDY, TEXT, steady, write_run, write_speed
+from tests.steps import edit_table
 
 pytestmark = pytest.mark.slow
 
@@ -244,7 +245,7 @@ def test_a_variant_that_no_longer_runs_is_a_regression(tmp_path):
 def test_a_variant_that_runs_but_lost_its_figures_is_not_passed_over(tmp_path, note, verdict):
     old, new = write_run(tmp_path / "old"), write_run(tmp_path / "new")
     table = new.table("quality").assign(note=note)
-    new.write_table("quality", table.assign(value=table["value"].mask(table["variant"] == "q8_0")))
+    edit_table(new, "quality", table.assign(value=table["value"].mask(table["variant"] == "q8_0")))
     (change,) = (each for each in compare_runs(old, new).changes if each.verdict == verdict)
     assert "q8_0" in change.text and note in change.text
 

@@ -160,9 +160,11 @@ def test_a_load_beyond_the_load_tests_is_flagged(run):
     assert "up to 1.43 requests a second, and one replica's peak is 2.2" in heavy["warnings"][0]
     timed = run.records("requests")
     unanswered = timed.assign(status=timed["status"].mask(timed["scenario"] == "peak", "unfinished"))
-    for requests in (timed.query("scenario != 'peak'"), unanswered):
-        run.write_records("requests", requests)
-        assert "No load test was run" in decided(run, ["q8_0"], slo={"latency_p95": "5s"})[1]["warnings"][0]
+    run.write_records("requests", timed.query("scenario != 'peak'"))
+    assert "No load test was run" in decided(run, ["q8_0"], slo={"latency_p95": "5s"})[1]["warnings"][0]
+    run.write_records("requests", unanswered)
+    summary = decided(run, ["q8_0"], slo={"latency_p95": "5s"})[1]
+    assert summary["status"] == "inconclusive" and "30 of 30 real requests unanswered" in summary["reason"]
 
 
 def test_the_stage_writes_what_the_report_needs(run):

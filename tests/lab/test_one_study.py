@@ -13,6 +13,7 @@ from evalkit.study.variants import RUNTIMES
 from tests.runtimes.test_toy_runtime import STUDY
 from tests.steps import STEPS, figure
 
+pytestmark = pytest.mark.slow
 STAGES = ("quantize", "quality", "speed", "cost", "report")
 RESULTS = ("variants.csv", "quality.csv", "speed.csv", "cost.csv", "decision.json", "report.html")
 FEWER = {"sets.docs.limit": 3}

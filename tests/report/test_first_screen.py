@@ -11,6 +11,7 @@ from evalkit.report.data import ReportData
 from evalkit.report.page import CHARTS
 from evalkit.run import Note, Run
 from tests.report.pages import redecided, shown, words
+from tests.steps import edit_table
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,7 @@ def with_accuracy(run, scores, reach=0.1):
         own = (quality["variant"] == variant) & (quality["metric"] == "accuracy")
         figures = [value, value - 0.15, value + 0.1, delta, delta - spread, delta + spread]
         quality.loc[own, ["value", "low", "high", "delta", "delta_low", "delta_high"]] = figures
-    run.write_table("quality", quality)
+    edit_table(run, "quality", quality)
     return run
 
 
@@ -76,7 +77,7 @@ def test_of_several_sets_the_worst_gets_the_figure_and_agreement_is_not_called_a
         triage.assign(set="tone", value=0.6, delta=-0.3),
         triage.assign(set="chat", metric="f1", value=0.9),
     ]
-    run.write_table("quality", pd.concat([quality, *others]))
+    edit_table(run, "quality", pd.concat([quality, *others]))
     items = run.records("items")
     run.write_records("items", pd.concat([items, items.assign(set="chat", expected="")]))
     study = run.manifest["study"]
