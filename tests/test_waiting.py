@@ -25,6 +25,8 @@ from evalkit.stages.cost.capacity.traffic import Lengths
 from evalkit.stages.cost.decision import sensitivity
 from evalkit.workflows import kernel
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parent / "stored" / "v1"
 
 

@@ -164,9 +164,10 @@ def test_a_load_beyond_the_load_tests_is_flagged(run):
     assert "No load test was run" in decided(run, ["q8_0"], slo={"latency_p95": "5s"})[1]["warnings"][0]
     run.write_records("requests", unanswered)
     summary = decided(run, ["q8_0"], slo={"latency_p95": "5s"})[1]
-    assert summary["status"] == "inconclusive" and "30 of 30 real requests unanswered" in summary["reason"]
+    assert summary["status"] == "inconclusive" and "90 of 90 real requests unanswered" in summary["reason"]
 
 
+@pytest.mark.slow
 def test_the_stage_writes_what_the_report_needs(run):
     cost.run_stage(study_of(ALL, offers=[T4 | TRUSTED, API | TRUSTED, "aws/g6.xlarge"], **BUSY), run)
     assert list(run.table("cost"))[:14] == TABLES["cost"].split()

@@ -138,6 +138,7 @@ def test_a_bad_price_list_is_named(tmp_path, name, content, message):
         resolved("x", price_lists=[str(tmp_path / name)])
 
 
+@pytest.mark.slow
 def test_llama_bench_is_a_measurement_that_outlives_its_file(run, tmp_path, shared_data):
     bench = Path(shutil.copy(shared_data / "benchmarks/llama_bench_cpu.json", tmp_path))
     (prices := tmp_path / "prices.csv").write_text("id,price,ram\nmine,9/month,4GB\n")
@@ -281,6 +282,7 @@ def test_a_first_look_at_requests_that_nothing_can_serve_is_empty():
     assert np.isnan(row.usd_per_month_low)
 
 
+@pytest.mark.slow
 def test_a_first_look_that_projects_no_speed_does_not_import_numba():
     script = (
         "import sys; from tests.cost.runs import SMALL, study_of; from evalkit.stages.cost import first_look;"

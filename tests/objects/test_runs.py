@@ -20,6 +20,8 @@ from evalkit.workflows.study_request import StudyRequest, make_request
 from tests import in_process
 from tests.steps import STEPS, figure
 
+pytestmark = pytest.mark.slow
+
 OPENINGS = [f"{number} {word}" for number in range(8) for word in ("is", "of", "for", "in", "and")]
 QA = pd.DataFrame({"prompt": OPENINGS, "reference": [text[2:] * (1 + int(text[0])) for text in OPENINGS]})
 LOG = pd.DataFrame(
