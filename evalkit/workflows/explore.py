@@ -31,7 +31,7 @@ except ModuleNotFoundError as error:
     raise InputError("Exploring a run needs ipywidgets: pip install 'inference-evalkit[lab]'") from error
 
 PAGE = 10
-_LOOK = {"style": {"description_width": "210px"}, "layout": {"width": "430px", "max_width": "98%"}}
+_LOOK = {"style": {"description_width": "270px"}, "layout": {"width": "450px", "max_width": "98%"}}
 
 
 def newest_run() -> Path:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.files import bundled
 from evalkit.core.progress import FILE_VARIABLE
+from evalkit.core.project import locate
 from evalkit.run import SETTLED_VARIABLE, Folder, Run
 from evalkit.study import Overrides, stored_study
 from evalkit.workflows import cache, history, kernel
@@ -115,6 +116,7 @@ def decide(run_dir: Folder, overrides: Overrides = None, *, trust: bool = False)
 
     The notebooks beside its study are used only if this user made the run, or with `trust`.
     """
+    run_dir = locate(run_dir)
     study = stored_study(Run(run_dir))
     if not trust:
         refuse_links(Run(run_dir))
