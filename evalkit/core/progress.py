@@ -28,8 +28,7 @@ def progress(label: str) -> AbstractContextManager[Report]:
 def announce(text: str) -> None:
     """A line for whoever is waiting, in the place where progress is shown."""
     if file := os.environ.get(FILE_VARIABLE):
-        with Path(file).open("a", encoding="utf-8") as events:
-            events.write(json.dumps({"text": text}) + "\n")
+        _append(Path(file), text=text)
     else:
         print(text, file=sys.stdout if kernel_shell() else sys.stderr, flush=True)
 
@@ -38,12 +37,15 @@ def time_left(fraction: float, spent_s: float) -> str:
     return f"{fraction:.0%}, about {show_duration(max(spent_s * (1 - fraction) / fraction, 1))} left"
 
 
+def _append(file: Path, **event: object) -> None:
+    with file.open("a", encoding="utf-8") as events:
+        events.write(json.dumps(event) + "\n")
+
+
 @contextmanager
 def _to_file(label: str, file: Path) -> Iterator[Report]:
     def append(fraction: float, ended: bool = False) -> None:
-        with file.open("a", encoding="utf-8") as events:
-            event = {"label": label, "fraction": fraction, "ended": ended, "time": time.time()}
-            events.write(json.dumps(event) + "\n")
+        _append(file, label=label, fraction=fraction, ended=ended, time=time.time())
 
     append(0.0)
     try:

@@ -87,8 +87,12 @@ class ReportData:
         return command if kept == words else shlex.join(kept)
 
     def notes(self, *stages: str) -> list[Note]:
-        by_stage = {stage: self.run.notes(stage) for stage in self.info.notes} | self.replaced_notes
-        found = (note for stage in stages or by_stage for note in by_stage.get(stage, ()))
+        replaced = self.replaced_notes
+        found = (
+            note
+            for stage in stages or self.info.notes | replaced
+            for note in (replaced[stage] if stage in replaced else self.run.notes(stage))
+        )
         return [note._replace(text=self.worded(note.text)) for note in found]
 
     def records(self, name: str) -> pd.DataFrame:

@@ -76,7 +76,7 @@ def _white_grid() -> dict[str, Any]:
         return seaborn.axes_style("whitegrid", {"image.cmap": "viridis"})  # its own needs the import
 
     try:
-        return cached_json("charts", f"whitegrid-{metadata.version('seaborn')}", style)
+        return cached_json("charts", digest("whitegrid", metadata.version("seaborn")), style)
     except OSError:
         return style()
 

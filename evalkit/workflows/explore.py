@@ -142,7 +142,7 @@ class Explorer:
         decision, compared = preview(study, run, verdicts)
         data = ReportData(study, run, decision, verdicts)
         data.known_records["predicted_against_measured"] = compared
-        data.replaced_notes = {"cost": cost_notes(study, run), "baseline": []}
+        data.replaced_notes = {"cost": cost_notes(resolve_offers(study, run)), "baseline": []}
         found = part("answer", first_screen(data)._replace(eyebrow="")) + titled(
             "The candidates", candidates(data)
         )

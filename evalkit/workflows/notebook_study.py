@@ -48,6 +48,11 @@ class Parameters:
             return None
         return str(located if (located := locate(self.study)).is_file() else study_file(self.study))
 
+    @property
+    def source(self) -> StudyLike | None:
+        """As `make_request` takes it: None where the changes are the whole study."""
+        return self.file or self.study or None
+
 
 @dataclass(frozen=True)
 class Opened:
@@ -111,7 +116,7 @@ def _from_folder(given: Parameters, holder: Run, named: Run | None) -> Opened:
 
 def _from_source(given: Parameters, named: Run | None, before: Run | None) -> Opened:
     """From a file, a model or a study in memory. `before` is the folder that it was last opened in, if known."""
-    source, before = given.file or given.study or None, before or _folder_before(given)
+    source, before = given.source, before or _folder_before(given)
     as_written = _request_or_none(given.file, _model_of(given)) if given.file else None
     written = as_written.study.dump() if as_written else {}
     earlier, edited = _earlier_changes(given, before, written)
@@ -169,7 +174,7 @@ def _same_source(given: Parameters, run: Run) -> bool:
 def _folder_before(given: Parameters) -> Run | None:
     if (last := last_opened()) and not last.named_folder and _same_source(given, last.run):
         return last.run
-    request = _request_or_none(given.file or given.study or None, _model_of(given))
+    request = _request_or_none(given.source, _model_of(given))
     return (
         next((run for run in lab_folders(request.study) if _same_source(given, run)), None)
         if request
@@ -202,7 +207,5 @@ def _part(study: Json, key: str) -> Any:
 
 def _changes_a_default(given: Parameters, before: Run, earlier: dict[str, Any]) -> bool:
     """Such as `gates.0.within` with no `gates` written, which only the stored study can take."""
-    unchanged = given.deciding and _request_or_none(
-        given.file or given.study or None, earlier | _model_of(given)
-    )
+    unchanged = given.deciding and _request_or_none(given.source, earlier | _model_of(given))
     return bool(unchanged and is_current(before, unchanged))

@@ -199,7 +199,7 @@ def _fingerprints(checked: Checked) -> dict[str, str]:
 
 
 def stale_stages(run: Run, checked: Checked) -> list[str]:
-    """Those that the folder measured under other settings or on other data, if it has measured them."""
+    """Those for which the folder was set up with other settings or data, whether or not they have run."""
     stored = run.info.stages
     return [
         stage for stage, fingerprint in _fingerprints(checked).items() if stored.get(stage) != fingerprint

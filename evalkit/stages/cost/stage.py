@@ -18,7 +18,7 @@ from evalkit.stages.cost.decision import diagnostics, gates, sensitivity
 from evalkit.stages.cost.decision.candidates import Candidate, measuring_command, pair_up
 from evalkit.stages.cost.decision.outcomes import Outcome
 from evalkit.stages.cost.decision.recommendation import decide
-from evalkit.stages.cost.pricing.listings import resolve_offers
+from evalkit.stages.cost.pricing.listings import Offers, resolve_offers
 from evalkit.stages.cost.wording.caveats import simulation_too_quick
 from evalkit.stages.steps import DecidingStage, step
 from evalkit.study import Study
@@ -37,8 +37,8 @@ def check_offers(study: Study, run: Run | None = None) -> None:
     resolve_offers(study, run)
 
 
-def cost_notes(study: Study, run: Run) -> list[Note]:
-    return [Note(text, warning=True) for text in resolve_offers(study, run).notes]
+def cost_notes(offers: Offers) -> list[Note]:
+    return [Note(text, warning=True) for text in offers.notes]
 
 
 def read_traffic(study: Study, run: Run, builds: list[MeasuredBuild]) -> Traffic:
@@ -67,18 +67,20 @@ def _assess(study: Study, run: Run, builds: list[MeasuredBuild], verdicts: pd.Da
 def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Decision:
     """The decision for a changed study, in memory. `verdicts` replaces gates.csv, for changed margins."""
     verdicts = run.table("gates") if verdicts is None else verdicts
-    builds = read_builds(study, run)
-    return _decided(
-        _assess(study, run, builds, verdicts), run, diagnostics.predicted_against_measured(builds)
-    )
+    outcomes, compared = _weighed(study, run, verdicts)
+    return _decided(outcomes, run, compared)
 
 
 def preview(study: Study, run: Run, verdicts: pd.DataFrame) -> tuple[Decision, pd.DataFrame]:
     """`what_if`, with all else that the report's first screen rests on: the tipping points, and the load tests."""
-    builds = read_builds(study, run)
-    outcomes, compared = _assess(study, run, builds, verdicts), diagnostics.predicted_against_measured(builds)
+    outcomes, compared = _weighed(study, run, verdicts)
     further = {"sensitivity": sensitivity.tipping_points(outcomes)}
     return _decided(outcomes, run, compared).model_copy(update=further), compared
+
+
+def _weighed(study: Study, run: Run, verdicts: pd.DataFrame) -> tuple[list[Outcome], pd.DataFrame]:
+    builds = read_builds(study, run)
+    return _assess(study, run, builds, verdicts), diagnostics.predicted_against_measured(builds)
 
 
 def _decided(outcomes: list[Outcome], run: Run, compared: pd.DataFrame) -> Decision:
@@ -195,8 +197,9 @@ class Costing(DecidingStage):
             run.withdraw_answer()
             for name in _RECORDS:
                 (run.path / "records" / f"{name}.parquet").unlink(missing_ok=True)
-        run.update_manifest(listings=resolve_offers(self.study, run).taken)
-        run.set_notes("cost", cost_notes(self.study, run))
+        offers = resolve_offers(self.study, run)
+        run.update_manifest(listings=offers.taken)
+        run.set_notes("cost", cost_notes(offers))
         if not run.decision:
             store_decision(run, decision.model_copy(update={"sensitivity": None}))
         self.kept = "The decision is kept"

@@ -55,6 +55,11 @@ class MeasuredBuild:
         """By scenario."""
         return load_tests(self.requests, self.context, self.variant.remote)
 
+    @property
+    def answered(self) -> int:
+        """How many requests of those tests were."""
+        return sum(len(test.sizes) for test in self.tests.values())
+
     @cached_property
     def thread_sweep(self) -> tuple[pd.Series, pd.Series]:
         """Tokens a second by the number of threads, for prefill and for decode."""

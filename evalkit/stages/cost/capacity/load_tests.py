@@ -113,19 +113,19 @@ class LoadTestResult:
         return int((self._replayed(engine)[key[0]] > target_ms).sum())
 
     def _beside(self, engine: Engine, measure: str) -> pd.DataFrame:
-        """The requests that were replayed, each with its `simulated` time. None, if some could not be."""
+        """The requests that were replayed, each with its `simulated` time. No rows, if some could not be."""
         rows = self.requests[self.requests["status"].isin(["ok", "unfinished"])]
         simulated = self._replayed(engine)[measure] if len(rows) else np.empty(0)
         if len(simulated) != len(rows):
             return rows.head(0).assign(simulated=np.nan)
         return rows.sort_values(["trial", "arrival_s"], kind="stable").assign(simulated=simulated)
 
-    def stalls(self, engine: Engine, measure: str, target_ms: float) -> int:
+    def stalls(self, engine: Engine, key: tuple[str, int], target_ms: float) -> int:
         """Requests that missed the target for a reason that is neither their length nor the queue."""
-        if not self.over((measure, 0), target_ms):
+        if not self.over(key, target_ms):
             return 0
-        rows = self._beside(engine, measure)
-        return int(((rows[measure] > target_ms) & (rows[measure] > _STALL * rows["simulated"])).sum())
+        rows = self._beside(engine, key[0])
+        return int(((rows[key[0]] > target_ms) & (rows[key[0]] > _STALL * rows["simulated"])).sum())
 
     def fell_short_of(self, rps: float, engine: Engine) -> bool:
         """Whether it was swamped, and answered less than this rate and under half of what the simulation does."""

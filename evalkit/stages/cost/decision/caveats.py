@@ -50,7 +50,7 @@ def _unseen_stalls(outcome: Outcome) -> Iterator[Finding]:
     """Where a server's percentile is simulated from fewer real requests than would show a slow tail."""
     build, check = outcome.candidate.build, outcome.checks.get("latency")
     if build and build.variant.remote and outcome.fleet and check and check.verdict == "pass":
-        answered = sum(len(test.sizes) for test in build.tests.values())
+        answered = build.answered
         percent = max(percent for _, percent in outcome.study.slo.targets_ms)
         if answered and (percent / 100) ** answered > 0.05:
             yield say.too_few_to_stall(answered, percent)

@@ -308,10 +308,9 @@ def stalling(study: Study, candidate: Candidate) -> Check | None:
     assert candidate.service
     if not (candidate.measured_here and candidate.build and candidate.build.variant.remote):
         return None
-    tests = candidate.build.tests.values()
+    tests, answered = candidate.build.tests.values(), candidate.build.answered
     for key, target_ms in study.slo.targets_ms.items():
-        stalls = sum(test.stalls(candidate.service.likely, key[0], target_ms) for test in tests)
-        answered = sum(len(test.sizes) for test in tests)
+        stalls = sum(test.stalls(candidate.service.likely, key, target_ms) for test in tests)
         if stalls * 100 > answered * (100 - key[1]):
             return Check("inconclusive", say.stalled(stalls, answered, key, target_ms), say.FIND_STALLS)
     return None
