@@ -39,11 +39,29 @@ def test_a_variant_that_failed_on_quality_leaves_its_time_to_the_contender(tmp_p
 
 
 def test_a_server_that_someone_else_runs_gets_no_more_load_for_that():
-    study = build_study(
-        {"model": "a/b", "variants": ["q8_0", "q4_0", {"name": "api", "endpoint": "http://a/v1"}]}
-    )
-    found = budgets.allot(study, pd.DataFrame({"variant": ["q4_0"], "verdict": "fail"}), study.variants)
+    content = {"model": "a/b", "variants": ["q8_0", "q4_0", {"name": "api", "endpoint": "http://a/v1"}]}
+    verdicts, study = pd.DataFrame({"variant": ["q4_0"], "verdict": "fail"}), build_study(content)
+    stated = build_study(content, {"speed.budget": "120s"})
+    found = budgets.allot(stated, verdicts, study.variants)
     assert found == {"q8_0": (200, False), "q4_0": (40, True), "api": (120, False)}
+    assert budgets.allot(study, verdicts, study.variants) == found | {"q8_0": (120, False)}
+
+
+def test_a_variant_far_behind_one_that_passes_is_timed_on_only_once_it_could_win(tmp_path, monkeypatch):
+    monkeypatch.setitem(RUNTIMES, "toy", "tests.toy_runtime:TOY")
+    study = {"variants": ["toy16", "toy4"], "reference": "toy16", "sets": [DOCS], "speed": {"sweeps": False}}
+    study["workload"] = {"rate": "1/s", "input_tokens": 400, "output_tokens": 60}
+
+    def timed(at_most):
+        gates = [{"set": "docs", "metric": "kl_divergence", "at_most": at_most}]
+        run = take(tmp_path, "quality speed cost", **study, gates=gates)
+        return run, run.records("steps").groupby("variant")["round"].nunique()
+
+    run, rounds = timed(10)
+    assert rounds["toy16"] == 1 < rounds["toy4"] and "since toy4 passes on quality" in notes(run)
+    assert run.table("cost")["verdict"].tolist() == ["pass", "pass"]
+    run, rounds = timed(1e-5)
+    assert rounds["toy16"] >= 3 and "far quicker" not in notes(run)
 
 
 def test_a_machine_that_is_slow_at_times_has_a_longer_tail_at_the_same_mean_speed():

@@ -84,6 +84,14 @@ def timed_briefly(variant: str) -> str:
 
 
 @wording
+def left_behind(variant: str, rival: str) -> str:
+    return (
+        f"{variant} was timed only briefly, since {rival} passes on quality and is far quicker. "
+        "Set speed.budget to time it in full."
+    )
+
+
+@wording
 def one_of_several(variant: str, processes: int) -> str:
     return (
         f"{variant} has {processes} processes on a machine. Its figures are those of one, while the others were at "

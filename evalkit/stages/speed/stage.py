@@ -111,7 +111,7 @@ class Benchmark(Stage):
         if not self._demand:
             self.plan()
         with host.cpu_turn(alone=True), progress("Timing") as report:
-            while waiting := [timed for timed in self._timed if not timed.measurement.done]:
+            while waiting := self._waiting():
                 self._take_turn(min(waiting, key=lambda timed: timed.measurement.state.progress), report)
         return pd.DataFrame(
             {
@@ -126,7 +126,7 @@ class Benchmark(Stage):
     @step
     def summarize(self) -> pd.DataFrame:
         """Write speed.csv, and the records of every request and step."""
-        if not self._demand or not all(timed.measurement.done for timed in self._timed):
+        if not self._demand or self._waiting():
             self.measure()
         machine, run = self.study.machine.name, self.run
         found: dict[str, list[dict[str, Any]]] = {"speed": [], "requests": [], "steps": [], "engines": []}
@@ -143,6 +143,8 @@ class Benchmark(Stage):
             }
             for name, rows in own.items():
                 found[name] += [{"variant": variant.name, "machine": machine, **row} for row in rows]
+            if not measurement.done:
+                notes.append(Note(caveats.left_behind(variant.name, str(self._far_ahead_of(timed)))))
             if variant.processes > 1:
                 notes.append(Note(caveats.one_of_several(variant.name, variant.processes)))
             notes += caveats.on_variant(
@@ -167,6 +169,21 @@ class Benchmark(Stage):
         table = self.run.table("speed") if self.run.has_measured("speed") else self.summarize()
         main = table["scenario"].isin(["single", "expected", "peak", "bulk", "cold_start"])
         return table[main].pivot_table("value", ["scenario", "metric"], "variant", sort=False)
+
+    def _waiting(self) -> list[_TimedVariant]:
+        return [timed for timed in self._timed if not (timed.measurement.done or self._far_ahead_of(timed))]
+
+    def _far_ahead_of(self, own: _TimedVariant) -> str | None:
+        """A variant that passes on quality, and that `own` could beat neither in speed nor in memory."""
+        if not (budgets.saves_time(self.study) and own.memory):
+            return None
+        passes = self.run.table("gates").groupby("variant")["verdict"].agg(lambda each: set(each) == {"pass"})
+        for rival in (each for each in self._timed if passes.get(each.variant.name)):
+            alike = len({(each.variant.device, each.variant.processes) for each in (own, rival)}) == 1
+            smaller = rival.memory and rival.memory.total_bytes <= own.memory.total_bytes
+            if alike and smaller and budgets.far_ahead(rival.measurement, own.measurement):
+                return rival.variant.name
+        return None
 
     def _estimate(self, variant: Variant, build: Build, plan: Plan) -> MemoryEstimate:
         sizes = self.run.table("variants").set_index("variant")["size_bytes"]
@@ -196,7 +213,7 @@ class Benchmark(Stage):
 
     def _take_turn(self, timed: _TimedVariant, report: Report) -> None:
         measurement, target, results = timed.measurement, timed.target, []
-        left_s = sum(each.measurement.state.left_s for each in self._timed if not each.measurement.done)
+        left_s = sum(each.measurement.state.left_s for each in self._waiting())
         clock = target.runtime.clock
         whole_s = max(sum(each.budget_s for each in self._timed), left_s)
         try:
