@@ -17,7 +17,7 @@ import pandas as pd
 
 from evalkit.stages import cost
 from evalkit.stages.cost.capacity.engines import Engine, RequestStream
-from evalkit.stages.cost.capacity.hardware import GPUS
+from evalkit.stages.cost.capacity.gpus import GPUS
 from tests.cost.runs import study_of, write_run
 
 VARIANTS = {"f16": 1.6, "q8_0": 1.0, "q4_k_m": 0.9, "q4_0": 0.7}

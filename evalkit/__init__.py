@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from evalkit.api import open_run, open_stage
     from evalkit.core.errors import InputError, StageError
     from evalkit.study import Study, load_study
+    from evalkit.workflows.estimate import estimate
     from evalkit.workflows.export import export
     from evalkit.workflows.pipeline import confirm, decide, run_study
 
@@ -16,6 +17,7 @@ __all__ = [
     "Study",
     "confirm",
     "decide",
+    "estimate",
     "export",
     "load_study",
     "open_run",
@@ -33,6 +35,7 @@ _HOMES = {
     "open_stage": "api",
     "confirm": "workflows.pipeline",
     "decide": "workflows.pipeline",
+    "estimate": "workflows.estimate",
     "export": "workflows.export",
     "run_study": "workflows.pipeline",
 }

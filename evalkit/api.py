@@ -26,7 +26,7 @@ from evalkit.workflows.last_opened import remember
 from evalkit.workflows.notebook_folder import is_outdated, on_other_hardware
 from evalkit.workflows.notebook_parameters import refuse_unknown_parameters
 from evalkit.workflows.notebook_study import Opened, Parameters, open_study
-from evalkit.workflows.run_setup import CONFIRM, DECIDING, SEARCH, STAGES, take_over
+from evalkit.workflows.run_setup import CONFIRM, DECIDING, SEARCH, STAGES, refuse_services, take_over
 from evalkit.workflows.study_request import StudyLike
 from evalkit.workflows.trust import is_own, seal
 
@@ -88,7 +88,7 @@ def open_stage(
         opened = open_study(Parameters(name, study, run_dir, changes, trust))
         run = opened.run
         remember(opened.last)
-    resolved = stored_study(run)
+    refuse_services(resolved := stored_study(run), run)
     stage = (_deciding_stage if name in (*DECIDING, CONFIRM) else _measuring_stage)(name, resolved, run)
     _show_card(resolved, run, opened)
     return stage

@@ -43,6 +43,7 @@ def test_the_plan_counts_each_set_and_shows_its_first_item(check):
         ({"variants": ["iq2_xs"]}, "needs an importance matrix"),
         ({"variants": ["fp32"]}, "needs the original checkpoint"),
         ({"variants": [{"precision": "q8_0", "gpu_layers": 3}]}, "its device is cpu"),
+        ({"variants": [{"precision": "q8_0", "gpus_per_replica": 2}]}, "needs device: cuda"),
         ({"variants": [{"endpoint": "http://127.0.0.1:9/v1", "api_key_env": "UNSET_KEY"}]}, "UNSET_KEY"),
         ({"gates": [{"set": "docs", "metric": "accuracy", "within": 0.1}]}, "has no metric 'accuracy'"),
         ({"offers": [{"name": "x", "variant": "q9"}]}, "no variant 'q9'"),

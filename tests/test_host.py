@@ -79,7 +79,7 @@ def test_what_nvml_does_not_support_stays_unknown(answers, monkeypatch):
     assert (found["gpu"], found["gpu_memory_bytes"]) == (answers.get("Name", "NVIDIA GPU"), None)
     assert room_bytes("cuda") == room_bytes("cpu")
     assert len(set(free_bytes().values())) == 1
-    assert [str(telemetry.read(gpu=True).gpu_joules), str(telemetry.gpu_memory_bytes())] == ["nan"] * 2
+    assert [str(telemetry.read(gpus=1).gpu_joules), str(telemetry.gpu_memory_bytes())] == ["nan"] * 2
 
 
 @pytest.mark.parametrize(

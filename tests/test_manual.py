@@ -46,6 +46,9 @@ def studies():
             shown = yaml.safe_load(text)
             if "jobs" in shown:  # a CI workflow
                 continue
+            if "services" in shown:
+                yield pytest.param(shown, id=page)
+                continue
             if "metrics" in shown:
                 shown = {"sets": [{"kind": "generate", "path": "qa.csv", **shown}]}
             kinds = {"wiki": "text", "arc": "choice", "qa": "generate"}

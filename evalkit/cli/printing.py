@@ -14,6 +14,7 @@ from evalkit.core.units import show_bytes, show_duration, show_number, show_usd
 
 if TYPE_CHECKING:
     from evalkit.run import Run
+    from evalkit.run.decision import Deployed
     from evalkit.workflows.compare import Comparison
 
 _BAR_WIDTH = 40
@@ -81,6 +82,62 @@ def _refusals(results: "Run") -> Iterator[str]:
             yield note.text
 
 
+def show_deployed(deployed: list["Deployed"]) -> None:
+    if not deployed:
+        typer.echo("It has no machine that evalkit reads.")
+        return
+    shown = ("address", "kind", "count", "usd_per_hour", "usd_per_month")
+    forms: tuple[Callable[[Any], str], ...] = (str, str, "{:,}".format, "${:g}".format, show_usd)
+    rows = [
+        [_known(getattr(each, key), show) or "unknown" for key, show in zip(shown, forms, strict=True)]
+        for each in deployed
+    ]
+    show_table(["address", "type", "count", "each, an hour", "all, a month"], rows)
+    total, whole = (
+        sum(each.usd_per_month or 0 for each in deployed),
+        all(each.usd_per_month is not None for each in deployed),
+    )
+    typer.echo(
+        f"\nTogether they cost {'' if whole else 'at least '}{show_usd(total)} a month, without disks and network."
+    )
+    for each in (each for each in deployed if each.note):
+        typer.echo(f"{each.address}: {each.note}")
+
+
+def _show_costs(results: "Run") -> None:
+    """Where there is no one answer to stand for them."""
+    from evalkit.report.data import ReportData, monthly
+    from evalkit.report.wording import known, price
+    from evalkit.study import stored_study
+
+    def whole(count: float) -> str:
+        return f"{count:,.0f}" if known(count) else ""
+
+    if results.info.study and results.info.study.get("services"):
+        rows = results.table("services").fillna({"candidate": "", "shares_with": ""}).itertuples()
+        show_table(
+            ["service", "candidate", "replicas", "a month", "shares the machines of"],
+            (
+                [r.service, r.candidate, whole(r.replicas), price(r.usd_per_month).value, r.shares_with]
+                for r in rows
+            ),
+        )
+    elif results.info.estimated:
+        candidates = [
+            each for each in ReportData(stored_study(results), results).candidates if each.verdict != "fail"
+        ]
+        if priced := [each for each in candidates if known(each.usd_per_month)]:
+            show_table(
+                ["candidate", "machines", "replicas", "cost", "evidence"],
+                (
+                    [each.candidate, whole(each.machines), whole(each.replicas), monthly(each), each.evidence]
+                    for each in priced[:_MOST_CANDIDATES]
+                ),
+            )
+        for each in [each for each in candidates if not known(each.usd_per_month)][:_MOST_CANDIDATES]:
+            typer.echo(f"{each.candidate} has no cost: {each.reason}")
+
+
 def show_answer(results: "Run") -> None:
     from evalkit.report import ranked_warnings
     from evalkit.report.data import ReportData
@@ -95,6 +152,7 @@ def show_answer(results: "Run") -> None:
     for line in (*_refusals(results), *_gates_not_passed(results)):
         typer.echo(line)
     if decision := results.decision:
+        _show_costs(results)
         typer.echo(f"\n{decision['reason']}")
         if served := decision.get("confirmation"):
             typer.echo(served["sentence"])

@@ -6,7 +6,7 @@ Each reads the study before it imports the stages, so that a mistyped key is ref
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -44,12 +44,56 @@ def run(
         show_comparison(comparison)
     show_answer(results)
     unmet = strict and show_objections(objections(results, stages_in(only), against_baseline=True))
-    if (results.table("variants")["status"] == "failed").any():
+    if any(
+        (each.table("variants")["status"] == "failed").any() for each in (results, *results.services.values())
+    ):
         raise typer.Exit(1)
     if comparison and comparison.regressions:
         raise typer.Exit(REGRESSION)
     if unmet:
         raise typer.Exit(NO_ANSWER)
+
+
+def estimate(
+    study: StudyFile,
+    out: Annotated[Path | None, typer.Option(help="The folder for the estimate and its report.")] = None,
+    settings: Settings = None,
+) -> None:
+    """Price a study's offers from its model's config, with no weights and no measurement."""
+    from evalkit.cli.printing import show_answer
+    from evalkit.workflows.estimate import estimate
+
+    show_answer(estimate(study, out, overrides=settings))
+
+
+def prices(
+    path: Annotated[Path, typer.Argument(help="A folder of .tf files, or the JSON of terraform show -json.")],
+    price_lists: Annotated[
+        list[str] | None,
+        typer.Option("--price-list", metavar="FILE", help="A file or an https address. It may be repeated."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the machines in Terraform, with their prices."""
+    from evalkit.cli.printing import show_deployed
+    from evalkit.inputs.terraform import read_terraform
+    from evalkit.run import Manifest
+    from evalkit.stages.cost.pricing.deployed import priced
+    from evalkit.stages.cost.pricing.listings import read_price_lists
+    from evalkit.study import build_study
+
+    study = build_study({"offers": [{"name": "any"}], "price_lists": price_lists}, where="--price-list")
+    stack, (listings, notes) = (
+        read_terraform(path.expanduser()),
+        read_price_lists(study.price_lists, Manifest()),
+    )
+    deployed = [priced(each, listings).deployed for each in stack.machines]
+    if as_json:
+        typer.echo(json.dumps([each.dump() for each in deployed], indent=2))
+    else:
+        show_deployed(deployed)
+    for note in (*stack.notes, *notes):
+        typer.echo(note, err=True)
 
 
 def decide(
@@ -63,7 +107,7 @@ def decide(
     from evalkit.study import stored_study
     from evalkit.workflows.study_request import changes_to
 
-    if settings:
+    if settings and not stored_study(Run(run_dir)).services:
         stored_study(Run(run_dir), changes_to(stored_study(Run(run_dir)), settings))
 
     from evalkit.cli.printing import show_answer, show_objections
@@ -87,12 +131,18 @@ def check(study: StudyFile, settings: Settings = None, as_json: AsJson = False, 
     from evalkit.cli.printing import show_plan
     from evalkit.workflows.check import validate
     from evalkit.workflows.check.plan import describe
+    from evalkit.workflows.services import checked_services
 
-    plan = describe(validate(request.study))
+    if request.study.services:
+        plans = {name: describe(checked) for name, checked in checked_services(request).items()}
+        plan: dict[str, Any] = {"name": request.study.name, "services": plans}
+    else:
+        plans = {"": (plan := describe(validate(request.study)))}
     if as_json:
         typer.echo(json.dumps(plan, indent=2))
-    else:
-        show_plan(plan)
+    for place, each in enumerate(() if as_json else plans.values()):
+        typer.echo("\n" * bool(place), nl=False)
+        show_plan(each)
 
 
 def traffic(

@@ -91,6 +91,6 @@ def _on_terminal(label: str) -> Iterator[Report]:
     from tqdm import tqdm
 
     layout = "{desc}: {percentage:3.0f}% {bar} {elapsed}, {remaining} left"
-    with tqdm(desc=label, total=1.0, bar_format=layout, mininterval=1, ncols=90) as bar:
+    with tqdm(desc=label, total=1.0, bar_format=layout, mininterval=1, delay=1, ncols=90) as bar:
         yield lambda fraction: bar.update(min(fraction, _ALMOST) - bar.n)
         bar.update(1 - bar.n)

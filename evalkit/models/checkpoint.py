@@ -33,7 +33,8 @@ def read_json(file: Path) -> Any:
 
 
 def text_config(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / "config.json")
+    if not isinstance(config := read_json(folder / "config.json"), dict):
+        raise InputError(f"{folder / 'config.json'} is not a model's config. Download or save it again.")
     return {**config, **(config.get("text_config") or {})}
 
 

@@ -1,10 +1,12 @@
 """The kind and dimensions of a model, from its config.json."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from evalkit.core.errors import InputError
 from evalkit.models.kinds import CLASSIFIER, EMBEDDER, GENERATOR, ModelKind
+from evalkit.models.parameters import first_given, with_parameters
 from evalkit.models.shape import Shape
 
 _FEED_FORWARD = ("intermediate_size", "n_inner", "hidden_dim", "ffn_dim", "d_ff", "decoder_ffn_dim")
@@ -43,10 +45,9 @@ def config_shape(
     kind = _config_kind(model, config, sentence_transformer)
 
     def first(*keys: str, default: int | None = None) -> int:
-        value = next((config[key] for key in keys if config.get(key)), default)
-        if value is None:
+        if (value := first_given(config, *keys, default=default or 0)) <= 0:
             raise InputError(f"model: the config.json of {model} does not give {keys[0]}.")
-        return int(max(value) if isinstance(value, list) else value)
+        return value
 
     hidden = first("hidden_size", "n_embd", "dim", "d_model")
     listed = len(config.get("layer_types") or ()) or None
@@ -58,7 +59,7 @@ def config_shape(
         layers, encoder_layers = first("num_decoder_layers", "decoder_layers", default=layers), layers
     heads = first("num_attention_heads", "n_head", "n_heads", default=1)
     kv_heads = first("num_key_value_heads", "num_kv_heads", default=heads)
-    head_dim = first("head_dim", default=hidden // heads)
+    head_dim = first("head_dim", default=max(hidden // heads, 1))
     feed_forward = first(*_FEED_FORWARD, default=4 * hidden)
     vocabulary = first("vocab_size")
     context = first("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", default=2048)
@@ -68,14 +69,9 @@ def config_shape(
         context = first("max_position_embeddings", default=_NO_POSITIONS)
     if config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet"):
         context -= 2  # their positions start after the padding index
-    block = hidden * (
-        2 * head_dim * (heads + kv_heads) + 3 * feed_forward * first("num_local_experts", default=1)
-    )
-    parameters = parameters or (layers + encoder_layers) * block + vocabulary * hidden
-    shape = Shape(
-        kind.name, parameters, layers, hidden, heads, kv_heads, head_dim, feed_forward, vocabulary, context
-    )
-    return _with_cache(replace(shape, encoder_layers=encoder_layers), config) if kind.decodes else shape
+    sizes = layers, hidden, heads, kv_heads, head_dim, feed_forward, vocabulary, context, encoder_layers
+    shape = with_parameters(Shape(kind.name, 0, *sizes), config, parameters)
+    return _with_cache(shape, config) if kind.decodes else shape
 
 
 def _with_cache(shape: Shape, config: dict[str, Any]) -> Shape:
@@ -107,10 +103,7 @@ def _with_cache(shape: Shape, config: dict[str, Any]) -> Shape:
 
 def _state_values(config: dict[str, Any], hidden: int) -> int:
     """Of one recurrent layer: the last inputs of its convolution, and its state."""
-
-    def first(*keys: str, default: int = 0) -> int:
-        return int(next((config[key] for key in keys if config.get(key)), default))
-
+    first = partial(first_given, config)
     if taps := first("conv_L_cache"):  # LFM2
         return (taps - 1) * hidden
     if heads := first("linear_num_value_heads"):  # Gated DeltaNet, as in Qwen3.5

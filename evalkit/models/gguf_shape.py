@@ -1,5 +1,6 @@
 """The kind and dimensions of a model, from its GGUF header."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +59,10 @@ def gguf_shape(header: GgufHeader, name: str) -> Shape:
         vocabulary=header.tensors["token_embd.weight"].shape[0],
         context=number("context_length", 2048),
     )
+    if (experts := number("expert_count")) > 1:
+        routed = sum(math.prod(each.shape) for name, each in header.tensors.items() if "_exps." in name)
+        active = number("expert_used_count", experts)
+        shape = replace(shape, expert_parameters=routed, active_share=active / experts)
     return _with_cache(shape, header) if kind.decodes else shape
 
 

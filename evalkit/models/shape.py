@@ -26,6 +26,8 @@ class Shape:
     window_kv_values: int = 0  # of those, what llama.cpp keeps only for the last `window` tokens
     window: int = 0
     state_values: int = 0  # of recurrent layers, whatever the sequence's length
+    expert_parameters: int = 0  # of `parameters`, in a mixture of experts
+    active_share: float = 1.0  # of those, what one token passes through
 
     @classmethod
     def opaque(cls, kind: ModelKind, **known: int) -> "Shape":
@@ -45,6 +47,10 @@ class Shape:
         return (self.task, self.layers, self.hidden, self.heads, self.vocabulary) == (
             other.task, other.layers, other.hidden, other.heads, other.vocabulary,
         )  # fmt: skip
+
+    def parameters_read(self, tokens: float) -> float:
+        """By one step of so many tokens, if each picks its experts at random."""
+        return self.parameters - self.expert_parameters * (1 - self.active_share) ** tokens
 
     def kv_cache_bytes(self, tokens: int, bits: float, window_tokens: int | None = None) -> int:
         """Give `window_tokens` where the sliding-window layers have room for no more than that."""

@@ -73,7 +73,7 @@ class Source:
 
 def gguf_choices(model: str) -> list[str]:
     """The first shards in a folder or repository that holds GGUF files and no checkpoint."""
-    if is_gguf(model) or _tag(model):
+    if is_gguf(model) or _tag(model) or model.endswith("/config.json"):
         return []
     files = listing(model)[1]
     return [] if any(file.endswith((".safetensors", ".bin")) for file in files) else _ggufs(files)
@@ -112,6 +112,18 @@ def describe(model: str, trust_remote_code: bool = False) -> Source:
         model = gguf_named(repository, _ggufs(listing(repository)[1]), tag)
     source = _describe_gguf(model) if is_gguf(model) else _describe_checkpoint(model, trust_remote_code)
     return _as_reranker(source)
+
+
+def describe_config(model: str) -> tuple[Shape, dict[str, Any]]:
+    """Its shape and its config, from a folder or a repository that need hold nothing else. No code of it runs."""
+    model = model.removesuffix("/config.json")
+    repo, files = listing(model)
+    if "config.json" not in files:
+        raise InputError(f"model: {model} has no config.json. Give a folder that holds one, or a .gguf.")
+    config = full_config(repo.download(["config.json"]) if repo else Path(model))
+    # A quantized repository's own count is of packed numbers.
+    parameters = repo.parameters if repo and not config.get("quantization_config") else None
+    return config_shape(model, config, "modules.json" in files, parameters), config
 
 
 def describe_export(model: str, weights: list[str], trust_remote_code: bool) -> Source:
@@ -188,7 +200,10 @@ def _weight_files(model: str, folder: Path, files: list[str], caveat: str) -> li
             raise InputError(f"model: {model} lacks {missing[0]}. Download or save it again.{caveat}")
         if shards:
             return [*shards, *modules.values()]
-    raise InputError(f"model: {model} has no {' or '.join(_WEIGHTS)}. Download or save it again.{caveat}")
+    raise InputError(
+        f"model: {model} has no {' or '.join(_WEIGHTS)}. Download or save it again, "
+        f"or price it from its config with 'evalkit estimate'.{caveat}"
+    )
 
 
 def _built_in(config: dict[str, Any]) -> bool:

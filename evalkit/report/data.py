@@ -125,6 +125,7 @@ class ReportData:
         names = [
             *(variant.name for variant in self.study.variants),
             *(name for name in offers if name in alone),
+            *(each.variant or each.offer for each in self.candidates),
         ]
         return {name: index for index, name in enumerate(dict.fromkeys(names))}
 
@@ -149,6 +150,8 @@ class ReportData:
 
     @cached_property
     def _kinds(self) -> set[ModelKind]:
+        if self.info.estimated:
+            return {model_kind(model.shape["task"]) for model in self.info.models.values()}
         return set(map(model_kind, self.variants.reindex(columns=["task"])["task"].dropna()))
 
     @property

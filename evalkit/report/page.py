@@ -22,6 +22,7 @@ from evalkit.report.sections import (
     candidates,
     cold_start,
     confirmation,
+    estimates,
     five_years,
     latency,
     memory,
@@ -118,7 +119,13 @@ class Report(DecidingStage):
     @_section("The candidates")
     def candidates(self) -> list[Markup]:
         data = self._data
-        return [candidates.candidates(data), candidates.unit_costs(data), candidates.worth_measuring(data)]
+        return [
+            candidates.candidates(data),
+            candidates.unit_costs(data),
+            estimates.estimated_speeds(data),
+            estimates.deployed_table(data.decision.deployed, estimates.deployed_today(data, data.subject)),
+            candidates.worth_measuring(data),
+        ]
 
     @_section("The search")
     def search(self) -> list[Markup]:

@@ -3,12 +3,14 @@
 from typing import TYPE_CHECKING
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.report import services
 from evalkit.report.charts import Chart, NoChart, chart_html
 from evalkit.report.data import ReportData
 from evalkit.report.markup import Shown, paragraph, part
 from evalkit.report.page import CHARTS
 from evalkit.report.sections.first_screen import first_screen
 from evalkit.run import Run
+from evalkit.run.services import service_run, stored_budget
 from evalkit.study import Study, stored_study
 
 if TYPE_CHECKING:
@@ -21,6 +23,12 @@ class Results(Run):
     @property
     def study(self) -> Study:
         return stored_study(self)
+
+    @property
+    def services(self) -> dict[str, "Results"]:
+        """Each service's own run, in a study of several."""
+        names = (self.info.study or {}).get("services", ())
+        return {name: Results(service_run(self, name).path) for name in names}
 
     @property
     def figures(self) -> list[str]:
@@ -61,4 +69,6 @@ class Results(Run):
         if self.info.study is None:
             return Shown(paragraph(f"{self.path} holds no run yet.", quiet=True)).html
         where = paragraph(str(self.report if self.report.exists() else self.path), quiet=True)
+        if self.services and (budget := stored_budget(self)):
+            return Shown(part("answer", services.first_screen(self.study, self, budget)) + where).html
         return Shown(part("answer", first_screen(ReportData(self.study, self))) + where).html

@@ -18,6 +18,7 @@ from evalkit.run.manifest import Entry, Json
 
 # Those that a study asks for, and an offer may assume.
 GATES = ("quality", "memory", "latency", "availability")
+LIKELY_CHEAPEST = "likely cheapest"
 
 
 class CostRow(NamedTuple):
@@ -37,7 +38,7 @@ class CostRow(NamedTuple):
     verdict: str = ""  # pass, fail or inconclusive
     failed_gate: str = ""  # the first that failed, else the first that is unsettled
     reason: Finding = NOTHING
-    label: str = ""  # recommended, not compared, worth measuring or cheaper if confirmed
+    label: str = ""  # recommended, not compared, likely cheapest, worth measuring or cheaper if confirmed
     cure: Finding = NOTHING
     settings: str = ""  # `--set` words with which it passes
     command: str = ""  # that would measure an estimated one
@@ -84,6 +85,7 @@ class CostRow(NamedTuple):
     usd_five_years: float = nan
     usd_five_years_low: float = nan
     usd_five_years_high: float = nan
+    gpus_per_replica: float = nan
 
     @property
     def gates(self) -> dict[str, str]:
@@ -199,6 +201,27 @@ class Confirmation(Entry):
     rides_out_s: Figure = nan  # at half speed, by simulation
 
 
+class Deployed(Entry):
+    """Machines that Terraform describes."""
+
+    address: str
+    instance_type: str | None
+    count: int | None
+    usd_per_hour: float | None  # of one
+    usd_per_month: float | None  # of them all
+    note: str = ""
+    gpu: str | None = None  # attached, and not a part of its type
+    gpus: int = 0
+
+    @property
+    def kind(self) -> str | None:
+        return (
+            f"{self.instance_type} + {self.gpus or '?'} {self.gpu}"
+            if self.instance_type and self.gpu
+            else self.instance_type
+        )
+
+
 class Decision(Entry):
     """decision.json, with cost.csv as its `rows`."""
 
@@ -212,6 +235,8 @@ class Decision(Entry):
     confirmation: Confirmation | None = None
     best_quality: str | None = None  # at the winner's cost
     closest: str | None = None  # if nothing passes
+    likely_cheapest: str | None = None  # if, besides, nothing was measured
+    deployed: list[Deployed] = Field(default_factory=list)
     closest_measured: str | None = None  # if no measured variant passes
     relax: Sentence = NOTHING
     runner_up: str | None = None

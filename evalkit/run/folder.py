@@ -31,8 +31,10 @@ TABLES = {
     "cost": "candidate variant machine offer replicas utilization usd_per_month usd_per_month_low "
     "usd_per_month_high usd_per_1k_requests evidence verdict failed_gate reason",
 }
-_COLUMNS = TABLES | {  # only a run that was served has the last
-    "confirm": "candidate replicas server offered_rps metric value low high n predicted target verdict"
+_COLUMNS = TABLES | {  # only some runs have these
+    "confirm": "candidate replicas server offered_rps metric value low high n predicted target verdict",
+    "estimates": "candidate offer gpus_per_replica concurrency ttft_ms tpot_ms tpot_ms_low tpot_ms_high memory_bytes",
+    "services": "service candidate replicas usd_per_month",
 }
 _MEASURED = {  # by stage: its tables, and its records
     "quantize": ("variants", "conversion"),
@@ -40,7 +42,15 @@ _MEASURED = {  # by stage: its tables, and its records
     "speed": ("speed", "requests steps engines lengths"),
 }
 _MAIN_TABLES = {stage: tables.split()[0] for stage, (tables, _) in _MEASURED.items()}
-_NAMES = ("variant", "machine", "model", "set", "candidate", "offer")  # text even where they look like 007
+_NAMES = (
+    "variant",
+    "machine",
+    "model",
+    "set",
+    "candidate",
+    "offer",
+    "service",
+)  # text even where they look like 007
 _COUNTS = ("size_bytes", "n", "items_needed", "threads", "concurrency", "batch_size", "replicas")
 _FORMULA = r"^('*[=+\-@\t\r])"  # what a spreadsheet would run
 
@@ -145,7 +155,7 @@ class Run:
         write_json(self.path / "decision.json", decision)
 
     def table(self, name: str) -> pd.DataFrame:
-        """One of TABLES, or `confirm`; without rows if its stage has not run. What is unknown is NaN."""
+        """Its NAME.csv, without rows if its stage has not run. What is unknown is NaN."""
         file = self.path / f"{name}.csv"
         if not file.exists():
             return pd.DataFrame(columns=_COLUMNS[name].split())
@@ -180,7 +190,7 @@ class Run:
     def withdraw_answer(self) -> None:
         """Before what it rests on changes, so that an old answer cannot pass for the new one."""
         self.withdraw_report()
-        for name in ("decision.json", "cost.csv"):
+        for name in ("decision.json", "cost.csv", "estimates.csv", "services.csv"):
             (self.path / name).unlink(missing_ok=True)
 
     def records(self, name: str) -> pd.DataFrame:

@@ -55,6 +55,8 @@ class ModelEntry(Entry):
     sha256: str | None = None  # none if it could not be fetched
     shape: Json = Field(default_factory=dict)  # the fields of models.shape.Shape
     commit: str | None = None
+    precision: str = ""  # in an estimate, where it is quantized already
+    size_bytes: int | None = None  # of such a GGUF
 
 
 class BuildEntry(Entry):
@@ -75,6 +77,7 @@ class BuildEntry(Entry):
     folder: str = ""
     scoring_batch: int = 0
     entry: str = ""
+    gpus_per_replica: int = 1
 
 
 class TokenizerEntry(Entry):
@@ -121,10 +124,12 @@ class FailureEntry(Entry):
 
 
 class Listings(Entry):
-    """What was taken from price lists and llama-bench files, so that the folder stands without them."""
+    """What was taken from price lists, benchmarks and Terraform, so that the folder stands without them."""
 
     prices: dict[str, Json] = Field(default_factory=dict)
     llama_bench: Json = Field(default_factory=dict)
+    vllm_bench: dict[str, list[Json]] = Field(default_factory=dict)  # by file
+    terraform: dict[str, Json] = Field(default_factory=dict)  # by path: its machines, and notes on them
     notes: list[str] = Field(default_factory=list)
 
 
@@ -155,6 +160,7 @@ class Manifest(Entry):
     own_notebook: str | None = None  # the user's own, which last saved the report from JupyterLab
     created: str | None = None
     dated: str | None = None  # the folder's name, if evalkit chose it
+    estimated: bool = False  # made from configs alone, by `evalkit estimate`
     seal: str | None = None
     stages: dict[str, str] = Field(default_factory=dict)  # a fingerprint of what each was measured under
     notes: dict[str, list[NoteEntry]] = Field(default_factory=dict)  # by stage

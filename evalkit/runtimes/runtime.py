@@ -262,10 +262,10 @@ class MemoryEstimate(NamedTuple):
         return self.total_bytes + self.mapped_bytes
 
 
-def room_bytes(device: str | None) -> float:
+def room_bytes(device: str | None, gpus: int = 1) -> float:
     """The memory that one variant may take."""
-    total = host.gpu()["gpu_memory_bytes"] if device == "cuda" else None
-    return USABLE_MEMORY * (total or host.memory_bytes())
+    each = host.gpu()["gpu_memory_bytes"] if device == "cuda" else None
+    return USABLE_MEMORY * (each * gpus if each else host.memory_bytes())
 
 
 class ConversionCheck(NamedTuple):
@@ -308,6 +308,7 @@ class Build:
     folder: str = ""  # of its tokenizer or image processor
     scoring_batch: int = 0  # where batch-mates matter: the size that it is served at
     entry: str = ""
+    gpus_per_replica: int = 1
 
     @classmethod
     def of(cls, runtime: Runtime, source: Source, path: Path, precision: str, study: Study) -> Build:

@@ -53,7 +53,9 @@ _STUDY = {
     "machine": Described("The machine that this run measures, and its price.", "`local`, with no price"),
     "nodes": Described("The kinds of node in a Ray cluster. Only `evalkit run --ray` reads them."),
     "offers": Described("Other ways to serve: rented or owned machines, and hosted APIs."),
-    "price_lists": Described("Files of prices, searched in order before the built-in catalog."),
+    "price_lists": Described(
+        "Files or https addresses of prices, searched in order before the built-in catalog."
+    ),
     "availability": Described("Spare machines, and what must hold after a failure."),
     "growth": Described("Yearly traffic growth for the five-year cost: `20%`, or `[10%, 50%]`.", "0"),
     "max_utilization": Described("How busy a replica may be at the peak. Bulk jobs run flat out.", "0.7"),
@@ -68,6 +70,11 @@ _STUDY = {
         "Measures a variant even if it fails the conversion check.", "false"
     ),
     "llama_cpp_source": Described("A local copy of llama-cpp-python's source, to convert models offline."),
+    "services": Described(
+        "Several studies under one bill, by name. Each is a study file, or a study in place."
+    ),
+    "chain": Described("The services that one user request calls, in order."),
+    "share_machines": Described("Lets the services of the chain share machines.", "true"),
 }
 
 _VARIANT = {
@@ -87,6 +94,9 @@ _VARIANT = {
     ),
     "device": Described("Where this variant runs.", "the study's"),
     "gpu_layers": Described("How many layers go on the GPU. The output layer counts as one.", "all"),
+    "gpus_per_replica": Described(
+        "How many GPUs its layers are split over, on CUDA.", "that of `machine`, or 1"
+    ),
     "kv_cache": Described(
         "The KV cache's type: `f32`, `f16`, `bf16`, `q8_0`, `q5_1`, `q5_0`, `q4_1` or `q4_0`.", "`f16`"
     ),
@@ -270,6 +280,9 @@ _MACHINE = {
     "billing_step": Described("The unit that running time is rounded up to, such as `1h`."),
     "spot": Described("Rents at the spot price, for bulk jobs only. Lost work is not priced.", "false"),
     "scale_to_zero": Described("Stops the machine, and its bill, while it is idle."),
+    "autoscale": Described(
+        "Also prices a fleet that follows the log: `true`, or its keys. It needs `cold_start`."
+    ),
     "share": Described("Pays for, and uses, only this part of a machine's time. Its `ram` counts whole."),
     "owned": Described("The costs of a machine that you buy, in place of `price`."),
     "cold_start": Described("The time that a stopped machine takes to answer again.", "the measured one"),
@@ -277,7 +290,10 @@ _MACHINE = {
     "cpu_baseline": Described("The share of its CPU that a burstable plan sustains, such as `20%`."),
     "ram": Described("Its memory, such as `8GB`."),
     "gpu": Described("The GPU's model, such as `T4` or `RTX 4090`."),
-    "gpus": Described("The number of GPUs. Each runs one replica.", "1"),
+    "gpus": Described("The number of GPUs that the price is for.", "1"),
+    "gpus_per_replica": Described(
+        "How many of them one replica is split over.", "in an estimate, the cheapest; else 1"
+    ),
     "gpu_memory": Described("One GPU's memory, such as `24GB`.", "that of `gpu`"),
     "memory_bandwidth": Described("Its memory bandwidth, such as `936GB/s`.", "that of `gpu`"),
     "tflops": Described("One GPU's dense fp16 TFLOPS.", "that of `gpu`"),
@@ -290,6 +306,18 @@ _OFFER = {
     "variant": Described("The variant that the offer serves.", "on a machine, every local variant"),
     "capacity": Described("The rate that one machine sustains, if you know it, such as `20/s`."),
     "llama_bench": Described("A file from `llama-bench -o json` on that machine. It times one stream."),
+    "vllm_bench": Described("A file or a folder of results from `vllm bench serve` on that machine."),
+    "engine": Described(
+        "What would serve the model there: `vllm` or `llama.cpp`.", "follows from the other keys"
+    ),
+    "precision": Described(
+        "For vLLM `bf16`, `fp16`, `fp8`, `int4` or `fp4`; for llama.cpp a GGUF type.",
+        "the model's own for vLLM; else the variants', or `q8_0`",
+    ),
+    "terraform": Described(
+        "A folder of `.tf` files, or the JSON of `terraform show -json`. Its machines become offers."
+    ),
+    "resources": Described("The addresses in `terraform` to take. `*` stands for anything.", "all"),
     "input_price": Described("A hosted API's price for prompt tokens, such as `0.15/Mtok`."),
     "output_price": Described("A hosted API's price for answer tokens."),
     "tiers": Described("Its prices for long prompts."),
@@ -353,5 +381,14 @@ DESCRIPTIONS = {
     "Owned": _OWNED,
     "Tier": _TIER,
     "ScaleToZero": {"idle": Described("How long the machine stays up after its last request.")},
+    "Autoscale": {
+        "min": Described("The fewest machines, without spares.", "1"),
+        "idle": Described("How long a machine stays after it was last needed.", "`5min`"),
+    },
+    "Link": {
+        "service": Described("One of `services`."),
+        "calls": Described("How often one user request calls it. With 0.3, three in ten do.", "1"),
+        "parallel": Described("Whether those calls are made at once, and not one after another.", "false"),
+    },
     "ReportSettings": {"texts": Described("False leaves out your prompts and the answers.", "true")},
 }

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -89,6 +90,17 @@ def beside_study(path: str, info: ValidationInfo) -> str:
     return os.path.normpath(locate(path) if use_own else beside)
 
 
+def _file_or_address(written: str, info: ValidationInfo) -> str:
+    if not written.startswith(("http://", "https://")):
+        return beside_study(written, info)
+    parts = urlsplit(written)
+    if parts.scheme != "https" or not parts.hostname:
+        raise ValueError("give an https address, so that nobody on the way can change the prices.")
+    if parts.username or parts.password or parts.query:
+        raise ValueError("keep credentials and queries out of the address, since the report shows it.")
+    return written
+
+
 def _stored_in(unit: str) -> PlainSerializer:
     return PlainSerializer(lambda value: beyond_doubt(repr(value)) + unit, str)
 
@@ -135,6 +147,7 @@ Name = Annotated[
     AfterValidator(lambda name: unicodedata.normalize("NFC", name)),  # é is one character or two
 ]
 Location = Annotated[str, StringConstraints(min_length=1), AfterValidator(beside_study)]
+LocationOrAddress = Annotated[str, StringConstraints(min_length=1), AfterValidator(_file_or_address)]
 Seconds = Annotated[
     float, BeforeValidator(units.parse_duration_s), _typed_like("500ms", "2s", "8h"), _stored_in("s")
 ]

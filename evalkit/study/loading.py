@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from evalkit.core.decimal_marks import is_ambiguous
 from evalkit.core.errors import InputError
+from evalkit.core.project import locate
 from evalkit.core.text_files import DAMAGED, decode, unpack
 from evalkit.run import Run
 from evalkit.study.fields import NO_BREAK_CURE
@@ -195,6 +196,32 @@ def _explain(error: ValidationError, where: str) -> str:
     return "\n".join(lines)
 
 
+def _read_services(content: dict[str, Any], where: str, folder: Path | None, inline: bool) -> None:
+    """A service's file takes its place, so that the whole stands without it. Its paths count from that file."""
+    services = content.get("services")
+    for name, given in services.items() if isinstance(services, dict) else ():
+        if not (isinstance(name, str) and re.fullmatch(r"\w[\w-]{0,59}", name)):
+            raise InputError(
+                f"{where}: services: '{name}' also names a folder. Use letters, digits, - and _."
+            )
+        place, home = f"{where}: services.{name}", folder
+        if isinstance(given, str):
+            file = (folder / Path(given).expanduser()) if folder else locate(given)
+            given, place, home = _read(file), str(file), file.parent
+        elif not (inline and isinstance(given, dict)):
+            continue
+        if key := next((key for key in ("services", "baseline") if given.get(key)), None):
+            raise InputError(f"{place}: a service cannot have '{key}'. Remove it.")
+        # It may take its offers from the whole.
+        borrows = not any(given.get(key) for key in ("model", "variants", "offers")) and content.get("offers")
+        dumped = build_study(
+            given | ({"offers": content["offers"]} if borrows else {}), where=place, folder=home
+        ).dump()
+        content["services"][name] = {
+            k: v for k, v in dumped.items() if k != "name" and not (borrows and k == "offers")
+        }
+
+
 def build_study(
     content: Mapping[str, Any],
     overrides: Overrides = None,
@@ -205,9 +232,11 @@ def build_study(
     """Validate a study given as a mapping. Its paths are relative to `folder`."""
     merged = as_plain(content)
     _data_as_path(merged, where)
+    _read_services(merged, where, folder, inline=False)
     for key, value in parse_overrides(overrides).items():
         _override(merged, re.sub(r"^(sets\.[^.]+)\.data$", r"\1.path", key), copy.deepcopy(value))
         _data_as_path(merged, where)
+    _read_services(merged, where, folder, inline=True)
     if isinstance(merged.get("variants"), str):
         merged["variants"] = [word.strip() for word in merged["variants"].split(",")]
     try:

@@ -3,6 +3,7 @@
 import datetime
 import pkgutil
 import re
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -13,11 +14,13 @@ from pydantic import (
     GetJsonSchemaHandler,
     TypeAdapter,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema
 
+from evalkit.core.errors import suggest
 from evalkit.core.units import MONTH_S, parse_usd_per_month
 from evalkit.study.fields import (
     Bytes,
@@ -39,12 +42,14 @@ from evalkit.study.fields import (
     UsdPerRequest,
     UsdRange,
 )
+from evalkit.study.variants import MOST_GPUS, find_runtime
 
 # The kinds of offer, by the key that selects each. The last that an offer gives wins, and with none the first.
 # A key that is no field of `Offer` holds the `terms` that its kind declares.
 PRICINGS = {
     "price": "evalkit.stages.cost.pricing.machines:Rented",
     "scale_to_zero": "evalkit.stages.cost.pricing.machines:Serverless",
+    "autoscale": "evalkit.stages.cost.pricing.machines:Autoscaled",
     "owned": "evalkit.stages.cost.pricing.machines:Purchased",
     "request_price": "evalkit.stages.cost.pricing.per_token:PerToken",
     "input_price": "evalkit.stages.cost.pricing.per_token:PerToken",
@@ -55,8 +60,24 @@ Terms = TypeVar("Terms", bound=Settings)
 GateName = Annotated[Literal["quality", "memory", "latency", "availability"], Folded]
 
 _MOST_USD_PER_KWH = 5
-_RENTED_ONLY = ("price", "spot", "scale_to_zero", "billing_step")
-_MACHINES_ONLY = (*_RENTED_ONLY, "owned", "share", "capacity", "llama_bench", "vcpus", "gpu")
+_RENTED_ONLY = ("price", "spot", "scale_to_zero", "autoscale", "billing_step")
+_SPEEDS = ("capacity", "llama_bench", "vllm_bench")
+_MACHINES_ONLY = (
+    *_RENTED_ONLY,
+    *_SPEEDS,
+    "owned",
+    "share",
+    "vcpus",
+    "gpu",
+    "engine",
+    "precision",
+    "terraform",
+)
+_IN_TERRAFORM = (*_SPEEDS, "catalog", "price", "owned", "vcpus", "ram", "gpu", "gpus")
+VLLM, LLAMA_CPP = "vllm", "llama.cpp"
+VLLM_PRECISIONS = ("bf16", "fp16", "fp8", "int4", "fp4")
+_SAME_PRECISION = {"bfloat16": "bf16", "float16": "fp16", "nvfp4": "fp4", "mxfp4": "fp4"}
+_SAME_PRECISION |= dict.fromkeys(("awq", "gptq", "w4a16", "4bit", "4_bit"), "int4")
 # Providers' words for a mode, as the name of a kind of model. Any other word is such a name itself.
 MODES = {
     "chat": "generate",
@@ -69,6 +90,19 @@ MODES = {
 
 def _kind_of_model(mode: str) -> str:
     return MODES.get(mode.lower(), mode.lower())
+
+
+def _engine(written: object) -> object:
+    word = re.sub(r"[^a-z]", "", str(written).lower())
+    return {"vllm": VLLM, "llamacpp": LLAMA_CPP, "llamaserver": LLAMA_CPP}.get(word, written)
+
+
+def _precision(written: str) -> str:
+    word = written.lower().replace("-", "_")
+    word, known = _SAME_PRECISION.get(word, word), [*VLLM_PRECISIONS, *find_runtime(LLAMA_CPP).precisions]
+    if word not in known:
+        raise ValueError(f"unknown precision '{written}'. {suggest(word, known)}")
+    return word
 
 
 def _year_first(written: object) -> object:
@@ -100,6 +134,11 @@ class Owned(Settings):
 
 class ScaleToZero(Settings):
     idle_s: Seconds = Field(alias="idle")  # billed after the last request, before the replica stops
+
+
+class Autoscale(Settings):
+    least: int = Field(1, alias="min", ge=1, le=100_000)  # machines
+    idle_s: Seconds = Field(300.0, alias="idle", le=86_400)  # that a machine stays after it was last needed
 
 
 class Tier(Settings):
@@ -134,6 +173,7 @@ class Machine(Settings):
     billing_step_s: Seconds | None = Field(None, alias="billing_step", gt=0)
     spot: bool = False
     scale_to_zero: ScaleToZero | None = None
+    autoscale: Autoscale | None = None
     share: Fraction | None = Field(None, gt=0, le=1)
     owned: Owned | None = None
     cold_start_s: Seconds | None = Field(None, alias="cold_start")
@@ -142,10 +182,16 @@ class Machine(Settings):
     ram_bytes: Bytes | None = Field(None, alias="ram", gt=0)
     gpu: str | None = None
     gpus: int = Field(1, gt=0)
+    gpus_per_replica: int | None = Field(None, gt=0, le=MOST_GPUS)
     gpu_memory_bytes: Bytes | None = Field(None, alias="gpu_memory", gt=0)  # of one GPU
     bandwidth_bytes_per_s: BytesPerS | None = Field(None, alias="memory_bandwidth", gt=0)
     tflops: Number | None = Field(None, gt=0)
     assume: list[GateName] = Field(default_factory=list)
+
+    @field_validator("autoscale", mode="before")
+    @classmethod
+    def _switch(cls, given: object) -> object:
+        return ({} if given else None) if isinstance(given, bool) else given
 
     @classmethod
     def study_keys(cls) -> list[str]:
@@ -187,7 +233,7 @@ class Machine(Settings):
     def _one_way_to_pay(self) -> "Machine":
         if self.owned and (key := self._first_given(_RENTED_ONLY)):
             raise ValueError(f"'{key}' is for a rented machine, and this one is 'owned'. Remove one.")
-        if self.share and (key := self._first_given(("spot", "scale_to_zero"))):
+        if self.share and (key := self._first_given(("spot", "scale_to_zero", "autoscale"))):
             raise ValueError(f"a 'share' is of a machine that is always on. Remove it or '{key}'.")
         return self
 
@@ -213,6 +259,11 @@ class Offer(Machine):
     variant: Name | None = None
     capacity_rps: Rate | None = Field(None, alias="capacity", gt=0)
     llama_bench: Location | None = None
+    vllm_bench: Location | None = None
+    engine: Annotated[Literal["vllm", "llama.cpp"], BeforeValidator(_engine)] | None = None
+    precision: Annotated[Name, AfterValidator(_precision)] | None = None
+    terraform: Location | None = None
+    resources: list[Name] = Field(default_factory=list)  # patterns of its addresses
     input_usd_per_mtok: UsdPerMtok | None = Field(None, alias="input_price")
     output_usd_per_mtok: UsdPerMtok | None = Field(None, alias="output_price")
     tiers: list[Tier] = Field(default_factory=list)
@@ -233,6 +284,8 @@ class Offer(Machine):
             given = {"catalog": given}
         if isinstance(given, dict) and given.get("catalog"):
             return {"name": given["catalog"], **given}
+        if isinstance(given, dict) and given.get("terraform"):
+            return {"name": PurePath(str(given["terraform"])).name[:100] or "terraform", **given}
         return given
 
     @model_validator(mode="after")
@@ -242,9 +295,39 @@ class Offer(Machine):
         ):
             unit = "token" if self.by_the_token else "request"
             raise ValueError(f"'{key}' does not apply to an offer that is priced by the {unit}. Remove it.")
-        if self.capacity_rps and self.llama_bench:
-            raise ValueError("give 'capacity' or 'llama_bench', not both.")
+        if len(speeds := [key for key in _SPEEDS if key in self.given_keys]) > 1:
+            raise ValueError(f"give '{speeds[0]}' or '{speeds[1]}', not both.")
+        if self.terraform and (key := self._first_given(_IN_TERRAFORM)):
+            raise ValueError(
+                f"'{key}' is of one machine, and 'terraform' may name many. List that one apart."
+            )
+        if self.resources and not self.terraform:
+            raise ValueError("'resources' picks from 'terraform'. Give that, or remove it.")
         return self
+
+    @model_validator(mode="after")
+    def _engine_suits(self) -> "Offer":
+        if self.variant and self.precision:
+            raise ValueError("a 'variant' has its own precision. Remove it or 'precision'.")
+        own = VLLM_PRECISIONS if self.served_by == VLLM else find_runtime(LLAMA_CPP).precisions
+        if self.precision and self.precision not in own:
+            usual = ", ".join(VLLM_PRECISIONS if self.served_by == VLLM else ("f16", "q8_0", "q4_k_m"))
+            raise ValueError(f"{self.served_by} does not run {self.precision}. It has {usual}.")
+        if (self.vllm_bench and self.engine == LLAMA_CPP) or (self.llama_bench and self.engine == VLLM):
+            raise ValueError(f"its benchmark is not of {self.engine}. Remove 'engine'.")
+        return self
+
+    @field_validator("resources", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
+
+    @property
+    def served_by(self) -> str | None:
+        """The engine that it names, or that its other keys imply."""
+        if self.engine or not (self.precision or self.vllm_bench):
+            return self.engine
+        return VLLM if self.vllm_bench or self.precision in VLLM_PRECISIONS else LLAMA_CPP
 
     @property
     def by_the_token(self) -> bool:

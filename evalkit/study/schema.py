@@ -55,6 +55,12 @@ def study_schema() -> JsonSchemaValue:
     keys["search"]["anyOf"] += [{"type": "boolean"}, text | {"pattern": r"\d"}]
     keys["reference"]["anyOf"].append(variant)
     keys["offers"]["anyOf"][0]["items"] = {"anyOf": [text, {"$ref": "#/$defs/Offer"}]}
+    keys["services"]["anyOf"][0]["additionalProperties"] = {"anyOf": [text, {"$ref": "#"}]}
+    keys["chain"]["anyOf"][0]["items"] = {"anyOf": [text, {"$ref": "#/$defs/Link"}]}
+    for part in ("Machine", "Offer", "NodeKind"):
+        parts[part]["properties"]["autoscale"]["anyOf"].append({"type": "boolean"})
+    parts["Offer"]["properties"]["resources"]["anyOf"].append(text)
+    parts["Offer"]["properties"]["engine"]["anyOf"].append(text)
     for name, part in {"Study": schema, **parts}.items():
         for key, described in DESCRIPTIONS.get(name, {}).items():
             part["properties"][key]["description"] = described.text

@@ -13,6 +13,7 @@ from evalkit.study.fields import (
     Fraction,
     IncreaseRange,
     Location,
+    LocationOrAddress,
     Name,
     Seconds,
     Settings,
@@ -20,6 +21,7 @@ from evalkit.study.fields import (
 from evalkit.study.function_metric import FunctionMetric
 from evalkit.study.nodes import NodeKind
 from evalkit.study.offers import Availability, Machine, Offer
+from evalkit.study.services import MOST_LINKS, MOST_SERVICES, Link, check_whole
 from evalkit.study.sets import DEFAULT_SET, Gate, SetSpec
 from evalkit.study.variants import Device, ModelLocation, Variant
 from evalkit.study.workload import Slo, Speed, Workload
@@ -54,7 +56,7 @@ class Study(Settings):
     machine: Machine = Machine()
     nodes: list[NodeKind] = Field(default_factory=list)  # of a Ray cluster, in place of `machine`
     offers: list[Offer] = Field(default_factory=list)
-    price_lists: list[Location] = Field(default_factory=list)  # searched before the built-in catalog
+    price_lists: list[LocationOrAddress] = Field(default_factory=list)  # searched before the built-in catalog
     availability: Availability = Availability()
     growth: IncreaseRange = (0.0, 0.0)  # of traffic in a year, low and high, for the five-year cost
     max_utilization: Fraction = Field(0.7, gt=0, le=1)
@@ -67,6 +69,10 @@ class Study(Settings):
     trust_remote_code: bool = False
     allow_conversion_faults: bool = False
     llama_cpp_source: Location | None = None
+    # Each as it is dumped, once `build_study` has read it.
+    services: dict[str, dict[str, Any]] = Field(default_factory=dict, max_length=MOST_SERVICES)
+    chain: list[Link] = Field(default_factory=list, max_length=MOST_LINKS)
+    share_machines: bool = True
 
     @model_validator(mode="before")
     @classmethod
@@ -123,7 +129,11 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Study":
-        if not (self.model or self.variants or self.offers):
+        if self.services:
+            check_whole(self)
+        elif self.chain or not self.share_machines:
+            raise ValueError("'chain' and 'share_machines' need 'services'.")
+        elif not (self.model or self.variants or self.offers):
             raise ValueError("there is nothing to study. Give a 'model', 'variants' or 'offers'.")
         for key in ("variants", "sets", "offers", "nodes"):
             for name, count in Counter(entry.name for entry in getattr(self, key)).items():

@@ -32,6 +32,7 @@ _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "float32": "fp
 
 PREFIX_KEYS = ("query_prefix", "document_prefix")  # of the study too
 
+MOST_GPUS = 16  # for one replica: llama.cpp's own limit
 PROMPT_KEYS = ("system", "template", "few_shot")
 SPEED_KEYS = ("slots", "threads", "step_tokens", "batch_wait")  # each replaces the same key of `speed`
 HELD_OUT = "held-out"  # as a variant's `calibration`: the items that the sets keep out of their scoring
@@ -134,6 +135,7 @@ class Variant(Settings):
     model: str | None = None
     device: Device | None = None
     gpu_layers: int | None = Field(None, gt=0)
+    gpus_per_replica: int = Field(1, gt=0, le=MOST_GPUS)
     kv_cache: Annotated[Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"], Folded] = "f16"
     prompt_cache: bool = False
     imatrix: Location | None = None
@@ -257,7 +259,7 @@ class Variant(Settings):
     @model_validator(mode="after")
     def _processes_on_a_cpu(self) -> "Variant":
         if self.processes > 1 and self.device not in (None, "cpu"):
-            raise ValueError("'processes' applies only on a CPU, since each GPU is one replica.")
+            raise ValueError("'processes' applies only on a CPU, since no two replicas share a GPU.")
         return self
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from evalkit.core import host
 from evalkit.core.files import cache_dir, locked
+from evalkit.inputs import downloads
 from evalkit.study import stored
 
 
@@ -31,6 +32,7 @@ AREAS = {
     "charts": Area("drawn charts", rf"{_KEY}\.json"),
     "hashes": Area("hashes of large files", _KEY),
     stored.FOLDER: Area("tables and functions given in Python; runs keep copies", stored.NAMES),
+    downloads.FOLDER: Area("price lists from https addresses", _KEY),
     "received": Area("files that a Ray run sent to this node", _KEY),
     "scratch": Area("leftovers of conversions", r"tmp\w{8}"),
     "converter": Area("llama.cpp's converter, never pruned", r"[\d.]+\.zip"),  # only a network brings it back

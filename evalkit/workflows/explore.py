@@ -19,11 +19,12 @@ from evalkit.report.sections.changed_answers import answered_items, change_cards
 from evalkit.report.sections.first_screen import first_screen
 from evalkit.report.wording import capital, counted, time_name
 from evalkit.stages.cost.pricing import pricing_of
-from evalkit.stages.cost.pricing.listings import resolve_offers
+from evalkit.stages.cost.pricing.listings import offer_key, resolve_offers
 from evalkit.stages.cost.stage import cost_notes, preview
 from evalkit.stages.quality.gates import verdicts_of
 from evalkit.study import Study, stored_study
 from evalkit.study.sets import metric_of
+from evalkit.workflows.run_setup import refuse_services
 
 try:
     import ipywidgets as widgets
@@ -48,10 +49,7 @@ def newest_run() -> Path:
 
 def _prices(study: Study, run: Results) -> dict[str, tuple[str, str]]:
     offers, fields = resolve_offers(study, run), {}
-    places = {  # a name with a dot in it cannot be part of a dotted key
-        f"offers.{index if set(offer.name) & set('.=') else offer.name}": offer
-        for index, offer in enumerate(offers.others)
-    }
+    places = {key: offer for offer in offers.others if (key := offer_key(study, offer.name))}
     if any(not variant.remote for variant in study.variants):
         places = {"machine": offers.machine, **places}
     for place, offer in places.items():
@@ -84,7 +82,8 @@ class Explorer:
     def __init__(self, run_dir: str | os.PathLike[str] = "") -> None:
         self.run = Results(locate(run_dir) if run_dir else newest_run())
         self.study = self.run.study
-        if self.study.variants and not self.run.has_measured("quantize"):
+        refuse_services(self.study, self.run)
+        if self.study.variants and not (self.run.has_measured("quantize") or self.run.info.estimated):
             raise InputError(f"{self.run.path} has no measurements yet. Run its study first.")
         self._first_scale = self.study.workload.scale  # which the slider multiplies
         self._slid = False

@@ -17,7 +17,7 @@ from evalkit.run.manifest import Listings, ModelEntry, Origin, SetEntry
 from evalkit.stages.cost.pricing.listings import has_price
 from evalkit.study import Machine, Study, build_study, stored_study
 from evalkit.workflows.as_run import forget_result
-from evalkit.workflows.run_setup import check_folder, holding, withdraw_answer
+from evalkit.workflows.run_setup import check_folder, holding, refuse_services, withdraw_answer
 from evalkit.workflows.trust import is_own, refuse_links, seal
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ _PLACEMENT = {
     "model",
     "device",
     "gpu_layers",
+    "gpus_per_replica",
     "endpoint",
     "api_key_env",
     "launch",
@@ -39,6 +40,7 @@ class Part:
 
     def __init__(self, run: Run, name: str = "") -> None:
         self.run, self.study, self.info = run, stored_study(run), run.info
+        refuse_services(self.study, run)
         measured = list(self.info.hardware)
         if not measured or run.table("variants").empty:
             raise InputError(f"{run.path} has measured nothing, so there is nothing to merge. Run it first.")

@@ -24,6 +24,7 @@ from evalkit.workflows.run_setup import (
     STAGES,
     amend,
     check_folder,
+    refuse_services,
     settle,
     take_over,
     withdraw_answer,
@@ -60,6 +61,10 @@ def run_request(
     """`run_study`, for a study that has been read."""
     from evalkit.workflows import cluster  # slow to import, and `decide` has no use for it
 
+    if request.study.services:
+        from evalkit.workflows.services import run_services
+
+        return run_services(request, out, stages, ray=ray, trust=trust)
     if out:
         check_folder(Run(out), on_cluster=bool(ray))
     if not trust:
@@ -167,6 +172,11 @@ def _decide_again(
     study = stored_study(Run(run_dir))
     if not trust:
         refuse_links(Run(run_dir))
+    if study.services and confirming is None:
+        from evalkit.workflows import services
+
+        return services.decide(Run(Path(run_dir).resolve()), overrides, trust)
+    refuse_services(study, Run(run_dir))
     with history.recording(study, run_dir) as run:
         if trust:
             seal(run)

@@ -18,6 +18,7 @@ from evalkit.run import Note, Run, failures
 from evalkit.run.findings import store_findings
 from evalkit.run.manifest import LogEntry
 from evalkit.run.search import SearchLog, store_search, stored_search
+from evalkit.run.services import service_run
 from evalkit.runtimes.runtime import runtime_of
 from evalkit.stages.cost import check_offers
 from evalkit.study import Overrides, Study, Variant, stored_study
@@ -47,6 +48,16 @@ def holding(run: Run) -> Iterator[None]:
         yield
 
 
+def refuse_services(study: Study, run: Run | None = None) -> None:
+    """For what works on one model's run."""
+    if study.services:
+        folder = service_run(run, next(iter(study.services))).path if run else "RUN/services/NAME"
+        raise InputError(
+            "A study of several services is for evalkit check, estimate, run and decide. Each service has an ordinary "
+            f"run folder for all else, such as {folder}."
+        )
+
+
 def check_folder(run: Run, *, on_cluster: bool = False) -> None:
     if run.path.exists() and not run.path.is_dir():
         raise InputError(f"{run.path} is a file. Give a folder for the run.")
@@ -64,6 +75,13 @@ def check_folder(run: Run, *, on_cluster: bool = False) -> None:
 
 def settle(run: Run, request: StudyRequest, checked: Checked, *, measuring: bool = True) -> None:
     """Store the study with its defaults filled in. Without `measuring`, a dated run is only decided again."""
+    if (run.info.study or {}).get("services"):
+        raise InputError(
+            f"{run.path} holds a run of several services, which would be lost. Give another folder."
+        )
+    if run.info.estimated:
+        run.withdraw_answer()
+        run.update_manifest(estimated=False, models={}, created=None)
     info = run.info
     if measuring or not info.dated:
         forget_result(run)
@@ -72,7 +90,9 @@ def settle(run: Run, request: StudyRequest, checked: Checked, *, measuring: bool
     _forget_foreign_notebook(run)
     own = is_own(run) or not info.variants  # another's builds stay theirs: see `take_over`
     created = info.created or datetime.now(UTC).isoformat(timespec="seconds")
-    _store(run, request, _with_found(run, checked), checked.log, created=created, defaults=checked.defaults)
+    store_study(
+        run, request, _with_found(run, checked), checked.log, created=created, defaults=checked.defaults
+    )
     if own:
         seal(run)
     if checked.study.workload.prompts:
@@ -120,7 +140,7 @@ def replace_found(run: Run, log: SearchLog, found: list[Variant]) -> None:
     store_search(run, log.model_copy(update={"found": [*log.found, *names]}))
     if after.dump() != before.dump():
         _discard_measurements(run)
-        _store(run, StudyRequest.of_run(run), after, None, command=run.info.command)
+        store_study(run, StudyRequest.of_run(run), after, None, command=run.info.command)
         seal(run)
     log.found = names
     store_search(run, log)
@@ -143,18 +163,24 @@ def _forget_foreign_notebook(run: Run) -> None:
         run.update_manifest(own_notebook=None)
 
 
-def amend(run: Run, overrides: Overrides) -> None:
-    """Change what needs no new measurement. Nothing is written unless the changed study is sound."""
-    before, info = stored_study(run), run.info
+def check_changes(run: Run, overrides: Overrides) -> tuple[dict[str, Any], Study, RequestLog | None]:
+    """Refuse what needs a new measurement. Returns the changes, the changed study, and its log if that is new."""
+    before = stored_study(run)
     changes = changes_to(before, overrides)
     after = stored_study(run, changes)
     fixed = {key: (getattr(before, key), getattr(after, key)) for key in _MEASURED_KEYS}
     fixed["machine.name"] = before.machine.name, after.machine.name
     fixed["workload.prompts"] = before.workload.prompts, after.workload.prompts or before.workload.prompts
+    if run.info.estimated:
+        fixed = {key: fixed[key] for key in ("model", "variants", "sets", "workload.prompts")}
     if key := next((key for key, (old, new) in fixed.items() if old != new), None):
+        if run.info.estimated:
+            raise InputError(f"--set {key}: the estimate is of another. Use 'evalkit estimate' for this one.")
         raise InputError(
             f"--set {key}: the run was measured with another. Use 'evalkit run' to measure this one."
         )
+    if after.services:
+        raise InputError("--set services: the run is of one model. Use 'evalkit run' for several.")
     if before.gates and not after.gates:
         raise InputError("--set gates: quality is always gated. Give at least one gate, however loose.")
     workload = after.workload
@@ -166,6 +192,13 @@ def amend(run: Run, overrides: Overrides) -> None:
     log = None if same_log else read_workload_log(workload)
     if workload.lengths == "log":
         require_counts(workload, log.requests if log else run.records("traffic"))
+    return changes, after, log
+
+
+def amend(run: Run, overrides: Overrides) -> None:
+    """Change what needs no new measurement. Nothing is written unless the changed study is sound."""
+    before, info = stored_study(run), run.info
+    changes, after, log = check_changes(run, overrides)
     request = StudyRequest.of_run(run)
     try:
         request = request.amended(changes)
@@ -184,12 +217,14 @@ def amend(run: Run, overrides: Overrides) -> None:
     if run.decision or after != before:
         keep_result(run)
     own = is_own(run)
-    _store(run, request, after, log, **entries)
+    store_study(run, request, after, log, **entries)
     if own:
         seal(run)
 
 
-def _store(run: Run, request: StudyRequest, study: Study, log: RequestLog | None, **entries: Any) -> None:
+def store_study(
+    run: Run, request: StudyRequest, study: Study, log: RequestLog | None, **entries: Any
+) -> None:
     if study.dump() != run.info.study or (log and log.sha256 != run.info.traffic.sha256):
         withdraw_answer(run, study)
     run.update_manifest(

@@ -61,9 +61,10 @@ class StudyRequest:
     def command(self, run: Run) -> str:
         """It repeats the study. The run's own copy serves where no file and overrides would give the same."""
         ray = ["--ray", address] if (address := run.info.cluster) else []
+        verb = "estimate" if run.info.estimated else "run"
         if not self._repeats():
-            return shlex.join(["evalkit", "run", str(run.resolved_study), *ray])
-        return shlex.join(["evalkit", "run", str(self.study_file), *as_flags(self.overrides), *ray])
+            return shlex.join(["evalkit", verb, str(run.resolved_study), *ray])
+        return shlex.join(["evalkit", verb, str(self.study_file), *as_flags(self.overrides), *ray])
 
     def _repeats(self) -> bool:
         try:

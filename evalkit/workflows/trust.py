@@ -15,8 +15,9 @@ import platformdirs
 
 from evalkit.core.errors import InputError
 from evalkit.core.files import atomic, cache_dir, locked
-from evalkit.run import Run
-from evalkit.study import Study
+from evalkit.run import Run, services
+from evalkit.study import Study, build_study
+from evalkit.study.services import service_content
 from evalkit.study.sets import metric_of
 from evalkit.study.stored import FOLDER
 from evalkit.study.variants import reader_of
@@ -48,7 +49,8 @@ def _links(run: Run) -> dict[str, str]:
     """The symbolic links through which a write could leave the folder, each with its target."""
     roots = [run.path / name for name in _WRITTEN_INTO]
     inside = (path for root in roots if not root.is_symlink() for path in root.rglob("*"))
-    replaced_in = (run.path / "records", run.path / FOLDER, as_run(run).path)
+    replaced_in = [run.path / "records", run.path / FOLDER, as_run(run).path]
+    replaced_in += [run.path / services.FOLDER, *run.path.glob(f"{services.FOLDER}/*")]
     found = (path for path in (*replaced_in, *roots, *inside) if path.is_symlink())
     return {str(path.relative_to(run.path)): str(path.readlink()) for path in found}
 
@@ -120,6 +122,8 @@ def named_code(study: Study) -> Iterator[str]:
     """What measuring the study would run, or send away. Models come last, since those have to be looked up."""
     from evalkit.runtimes.runtime import runtime_of
 
+    for name in study.services:
+        yield from named_code(build_study(service_content(study, name)))
     for variant in study.variants:
         yield from runtime_of(variant).named_code(variant)
     for spec in study.sets:

@@ -12,13 +12,11 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from benchmarks.gpu_projection import calibrate, projection_errors, published_rows
 from evalkit.core.errors import InputError
 from evalkit.inputs.prices import CATALOG, read_price_list
 from evalkit.models.shape import Shape
 from evalkit.stages import cost
-from evalkit.stages.cost.capacity import projection
-from evalkit.stages.cost.capacity.hardware import gpu_of
+from evalkit.stages.cost.capacity.gpus import gpu_of
 from evalkit.stages.cost.pricing.listings import resolve_offers
 from evalkit.study import build_study, load_study
 from tests.cost.runs import ALL, SMALL, decided, study_of
@@ -161,14 +159,6 @@ def test_llama_bench_is_a_measurement_that_outlives_its_file(run, tmp_path, shar
     assert cost.run_stage(reread, run).table.set_index("candidate").loc["q4_0@mine"].equals(before)
 
 
-def test_the_gpu_fit_is_that_of_the_published_results(shared_data):
-    for phase, shipped in (("prefill", projection.PREFILL), ("decode", projection.DECODE)):
-        rows = published_rows(shared_data / "benchmarks/published_llama_bench.csv", phase)
-        np.testing.assert_allclose(np.hstack(shipped), np.hstack(calibrate(*rows)), rtol=0.002)
-    error, coverage = projection_errors(*rows)
-    assert error <= 0.15 and coverage >= 0.9
-
-
 def look(shape, *offers, **keys):
     study = study_of(["q4_k_m"], offers=list(offers), **keys)
     return cost.first_look(study, {"q4_k_m": shape}).iloc[1]
@@ -187,13 +177,11 @@ def test_each_gpu_is_a_replica_and_whole_machines_are_paid_for():
     assert (row.replicas_high, row.usd_per_month_high) == (8, approx(21.957642 * 730))
 
 
-def test_a_model_that_would_span_gpus_is_not_projected(run):
+def test_a_model_too_large_for_one_gpu_is_split(run):
     run.update_manifest(models={"owner/model": {"shape": vars(LLAMA_70B)}})
     run.write_table("variants", run.table("variants").assign(size_bytes=140e9))
     rows, _ = decided(run, ["f16"], offers=["p4d.24xlarge", "g6.xlarge"])
-    assert "would span GPUs" in rows["f16@p4d.24xlarge"].reason and np.isnan(
-        rows["f16@p4d.24xlarge"].usd_per_month
-    )
+    assert (rows["f16@p4d.24xlarge"].gpus_per_replica, rows["f16@p4d.24xlarge"].memory) == (4, "pass")
     assert list(rows["f16@g6.xlarge"][["verdict", "failed_gate"]]) == ["fail", "memory"]
 
 

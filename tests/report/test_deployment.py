@@ -64,6 +64,13 @@ def test_an_encoder_takes_its_batch_whole_and_keeps_its_pooling(run_of):
     assert command.endswith("--embeddings --pooling last")
 
 
+def test_a_replica_on_several_gpus_is_split_by_layers(copy_of):
+    run = rebuilt(copy_of("two machines"), gpus_per_replica=2)
+    run.write_records("engines", run.records("engines").assign(device="cuda"))
+    command = shlex.join(server_command(run, "q8_0", "vps"))
+    assert "--split-mode layer" in command and "--device CUDA0,CUDA1" in command
+
+
 def test_each_machine_of_a_merged_run_has_its_own_settings_and_command(copy_of):
     run = copy_of("two machines")
     first = run.manifest["variants"]

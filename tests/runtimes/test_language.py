@@ -144,7 +144,7 @@ def test_a_gpu_that_is_not_there_is_an_error_and_not_a_cpu_run(build):
     ("layers", "placement"), [(2, "2 of 3 layers on the GPU"), (3, "GPU"), (None, "GPU")]
 )
 def test_layers_go_to_the_named_device_and_are_counted(tiny_gguf, monkeypatch, layers, placement):
-    monkeypatch.setitem(native._GPUS, "cuda", b"CPU")  # the one device that every machine has
+    monkeypatch.setitem(native._GPUS, "cuda", "CPU")  # the one device that every machine has
     build = Build(
         runtime_named("llama.cpp"), str(tiny_gguf), "f16", "generate", 512, device="cuda", gpu_layers=layers
     )

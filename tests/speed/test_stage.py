@@ -66,14 +66,14 @@ def test_the_memory_estimate_is_near_the_peak_and_energy_says_where_it_is_from(r
     assert figure(run.records("engines"), "estimated_memory_bytes", variant="f16") == pytest.approx(
         peak, rel=0.3
     )
-    readable = bool(telemetry.read(gpu=False).cpu_joules)
+    readable = bool(telemetry.read(gpus=0).cpu_joules)
     assert figure(speed, "evidence", variant="f16", metric="energy_j_per_request") == (
         "measured" if readable else "declared"
     )
 
 
 def test_a_variant_that_will_not_fit_is_skipped_with_the_numbers(tiny_gguf, tmp_path, monkeypatch):
-    monkeypatch.setattr("evalkit.stages.speed.stage.room_bytes", lambda _: 10**6)
+    monkeypatch.setattr("evalkit.stages.speed.stage.room_bytes", lambda *_: 10**6)
     variants = take(tmp_path, "speed", model=str(tiny_gguf), variants=["f16"], sets=[DOCS]).table("variants")
     assert (
         variants["status"][0] == "skipped"

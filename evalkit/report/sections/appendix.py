@@ -74,6 +74,12 @@ def method(data: ReportData) -> Markup:
             f"{REPLICA} The traffic is replayed through a simulation that is "
             "fitted to the timings, to find the fewest that carry the peak and meet any latency target."
         )
+    if "estimated" in evidence:
+        entries["Estimates"] = (
+            "A step's time is worked out from the model's shape and the hardware's bandwidth and compute, and the "
+            "traffic is replayed through those steps. On GPUs they are fitted to published results, and the range "
+            "holds about 9 in 10 of those that the fit had not seen. Each candidate says where it lies outside them."
+        )
     if evidence:
         entries["Cost"] = (
             "A candidate is a variant on an offer. Idle time that is billed counts, and only successful "

@@ -134,5 +134,15 @@ def worth_measuring(data: ReportData) -> Markup:
     if not blocks:
         return NOTHING
     rest = blocks[_FIRST_COMMANDS:]
-    closing = paragraph("Then join that run and this one with evalkit merge.", quiet=True)
+    merges = any(command.startswith("evalkit run") for command in by_command) and not data.info.estimated
+    closing = paragraph(
+        sentences(
+            when(merges, "After an evalkit run, join that run and this one with evalkit merge."),
+            when(
+                any(command.startswith("vllm") for command in by_command),
+                "Start vllm serve in a terminal of its own. RUN is this report's folder.",
+            ),
+        ),
+        quiet=True,
+    )
     return titled("Worth measuring", *blocks[:_FIRST_COMMANDS], folded(f"{len(rest)} more", *rest), closing)

@@ -8,6 +8,7 @@ from evalkit.core.findings import Finding, headed, joined
 from evalkit.report.data import ReportData, is_hosted, monthly, passes_on_trust, price_of
 from evalkit.report.sections import search
 from evalkit.report.sections.confirmation import confirmation
+from evalkit.report.sections.estimates import deployed_today
 from evalkit.report.sections.key_figures import KeyFigure, key_figures, shown_gate, task_scores
 from evalkit.report.sections.latency import compared_latencies
 from evalkit.report.sections.traffic import sensitivities
@@ -15,6 +16,9 @@ from evalkit.report.sections.warnings import rank_warnings
 from evalkit.report.sections.workload import describe_workload
 from evalkit.report.wording import capital, counted, known, listed, percent, sentences, when
 from evalkit.run.decision import GATES, CostRow
+from evalkit.run.manifest import Manifest
+from evalkit.stages.cost.pricing.machines import Autoscaled
+from evalkit.study import Study
 from evalkit.study.variants import Variant
 
 _TARGETS = {
@@ -122,11 +126,15 @@ def _advice(data: ReportData, winner: CostRow) -> tuple[str, str]:
     comma = when(price, ", ")
     if is_hosted(winner):
         return f"use the hosted API {winner.offer}{comma}", price
-    what = filter(None, [when(known(winner.replicas), counted(winner.replicas, "replica")), winner.variant])
+    fleet = when(winner.price_basis == Autoscaled.label, "up to ") + counted(winner.replicas, "replica")
+    what = filter(
+        None, [when(known(winner.replicas), fleet), winner.variant or winner.candidate.rpartition("@")[0]]
+    )
     unnamed = winner.offer == "local" and "name" not in data.study.machine.model_fields_set
     where = " on the measured machine" if unnamed else when(winner.offer, f" on {winner.offer}")
     if winner.machines < winner.replicas:
         where = f", {winner.replicas / winner.machines:,.0f} to a machine,{where}"
+    where += when(winner.price_basis == Autoscaled.label, ", autoscaled")
     return f"run {' of '.join(what)}{where}{comma}", price
 
 
@@ -153,6 +161,15 @@ def _opening(data: ReportData, subject: CostRow, losers: list[CostRow]) -> tuple
     """The headline, its price and the lead. That nothing measured passes comes before any win on trust."""
     settled = losers and all(each.verdict == "fail" for each in losers)
     fates = sentences(f"{all_missed(losers)}." if settled else "", losers and who_missed_what(data, losers))
+    if data.decision.likely_cheapest:
+        advice, price = _advice(data, subject)
+        lead = f"Of {counted(len(data.candidates), 'candidate')}, it costs the least by its likely figure."
+        unmeasured = "Nothing was measured, neither speed nor quality, so nothing is recommended."
+        return (
+            f"Likely cheapest: {advice}",
+            price,
+            sentences(when(len(data.candidates) > 1, lead), unmeasured),
+        )
     if not (winner := data.winner):
         unsettled = data.decision.status == "inconclusive"
         closest = f"{subject.candidate} comes closest, and these are its figures."
@@ -201,6 +218,7 @@ def _on_the_task(data: ReportData, subject: CostRow) -> Term:
 def _workload_term(data: ReportData, subject: CostRow) -> Term:
     variant = next((each for each in data.study.variants if each.name == subject.variant), None)
     model = (variant.model or (data.study.model if variant.takes_model else None)) if variant else None
+    model = model or (data.study.model if subject.evidence == "estimated" else None)
     return Term("The job", describe_workload(data, model, data.decision.warnings))
 
 
@@ -209,7 +227,7 @@ def _certainty(data: ReportData, winner: CostRow) -> str:
     own = compared[(compared["variant"] == winner.variant) & (compared["machine"] == winner.machine)]
     tests = own[own["held_out"].astype(bool)]
     if winner.evidence == "simulated":
-        source = "was measured" if winner.machine else "is from the llama-bench results in the study"
+        source = "was measured" if winner.machine else "is from the benchmark results in the study"
         check = "which no load test checked"
         if data.decision.confirmed:
             check = "which the server bore out"
@@ -284,6 +302,28 @@ def _without_a_winner(data: ReportData, closest: CostRow) -> list[Term]:
     ]
 
 
+def _beside_an_estimate(data: ReportData, subject: CostRow) -> list[Term]:
+    others = [
+        each
+        for each in data.candidates
+        if each is not subject and each.verdict != "fail" and known(each.usd_per_month)
+    ]
+    own = next((each for each in (subject, *others) if each.command), None)
+    near = [each.candidate for each in others if each.usd_per_month_low <= subject.usd_per_month_high]
+    second = f"{others[0].candidate}, at {monthly(others[0])}." if others else ""
+    return [
+        Term(
+            "How sure",
+            sentences(subject.reason, when(near, f"By their ranges, {listed(near)} could cost no more.")),
+        ),
+        Term("Runner-up", second),
+        Term(
+            "To measure it",
+            f"The commands for {own.candidate} are under “Worth measuring”, below." if own else "",
+        ),
+    ]
+
+
 def _nearest_miss(data: ReportData, losers: list[CostRow]) -> list[Term]:
     if not (nearest := closest_measured(data, losers)) or nearest is data.subject:
         return []
@@ -307,19 +347,17 @@ def _leads(data: ReportData) -> list[Term]:
         first = data.candidate(unsettled[0].candidate)
         text = f"{first.candidate}, at {monthly(first)}. Its {first.failed_gate} is not settled."
         terms.append(term("Cheaper if confirmed", sentences(text, first.cure), len(unsettled) - 1))
-    if estimated := data.decision.worth_measuring:
+    if (estimated := data.decision.worth_measuring) and not data.decision.likely_cheapest:
         first = data.candidate(estimated[0].candidate)
         text = f"{first.candidate} is estimated at {monthly(first)}. An estimate is never recommended."
         terms.append(term("Worth measuring", text, len(estimated) - 1))
     return terms
 
 
-def _eyebrow(data: ReportData) -> str:
-    created = data.info.created
-    day = datetime.fromisoformat(created) if created else None
-    return " · ".join(
-        filter(None, ["evalkit report", data.study.name, f"{day.day} {day:%B %Y}" if day else ""])
-    )
+def eyebrow(study: Study, info: Manifest) -> str:
+    day = datetime.fromisoformat(info.created) if info.created else None
+    kind = "evalkit estimate" if info.estimated else "evalkit report"
+    return " · ".join(filter(None, [kind, study.name, f"{day.day} {day:%B %Y}" if day else ""]))
 
 
 def _undecided(data: ReportData, warnings: list[str]) -> FirstScreen:
@@ -333,7 +371,9 @@ def _undecided(data: ReportData, warnings: list[str]) -> FirstScreen:
         Term(row.variant, f"{capital(row.status)}. {data.worded(row.error, on_data=False)}")
         for row in lost.itertuples()
     ]
-    return FirstScreen("undecided", _eyebrow(data), "There is no decision yet", "", lead, [], terms, warnings)
+    return FirstScreen(
+        "undecided", eyebrow(data.study, data.info), "There is no decision yet", "", lead, [], terms, warnings
+    )
 
 
 def _unsaid(data: ReportData, subject: CostRow, warning: Finding) -> str:
@@ -358,13 +398,19 @@ def first_screen(data: ReportData) -> FirstScreen:
     losers = measured_losers(data)
     if data.winner:
         terms = [*_nearest_miss(data, losers), *_beside_a_winner(data, subject)]
+    elif data.decision.likely_cheapest:
+        terms = _beside_an_estimate(data, subject)
     else:
         terms = [*_without_a_winner(data, subject), *_nearest_miss(data, losers)]
     terms = [_on_the_task(data, subject), *terms, Term("The search", search.outcome(data))]
-    terms += [*_leads(data), _workload_term(data, subject)]
+    terms += [
+        *_leads(data),
+        Term("Deployed today", deployed_today(data, subject)),
+        _workload_term(data, subject),
+    ]
     return FirstScreen(
         "on_trust" if passes_on_trust(subject) else data.decision.status,
-        _eyebrow(data),
+        eyebrow(data.study, data.info),
         *_opening(data, subject, losers),
         key_figures(data, subject),
         [term for term in terms if term.text],

@@ -251,6 +251,10 @@ def _fleet(data: ReportData, candidate: CostRow) -> KeyFigure:
     size = each and when(candidate.replicas > 1, "Each: ") + each
     if each and candidate.machines < candidate.replicas:
         size = f"On {counted(candidate.machines, 'machine')} with {each}"
+    if not each and known(candidate.gpus_per_replica):
+        size = (
+            f"Each on {counted(candidate.gpus_per_replica, 'GPU')}; {counted(candidate.machines, 'machine')}"
+        )
     verdict = candidate.verdict if candidate.failed_gate == "capacity" else candidate.memory
     return _figure("Hardware", counted(candidate.replicas, "replica"), size, *busy, verdict=verdict)
 

@@ -45,7 +45,7 @@ _BUILD_NAMES = {"avx2": "AVX2", "fma": "FMA", "f16c": "F16C", "avx512f": "AVX512
 class LlamaCpp(Runtime):
     name = "llama.cpp"
     precisions, synonyms = GGUF_BITS, _SYNONYMS
-    keys = ("kv_cache", "imatrix", "calibration", "tensors", "gpu_layers")
+    keys = ("kv_cache", "imatrix", "calibration", "tensors", "gpu_layers", "gpus_per_replica")
     keys_refusal = "applies only to GGUF types, which run on llama.cpp"
     suffixes = (".gguf",)
     kinds = (GENERATOR, EMBEDDER, CLASSIFIER)
@@ -75,6 +75,8 @@ class LlamaCpp(Runtime):
             raise InputError(
                 f"{where} has 'gpu_layers', but its device is cpu. Set 'device' to cuda or metal."
             )
+        if variant.gpus_per_replica > 1 and variant.device != "cuda":
+            raise InputError(f"{where} has 'gpus_per_replica', which needs device: cuda.")
         converter.local_source(study.llama_cpp_source)
 
     def calibrates(self, variant: Variant, source: Source) -> bool:

@@ -23,7 +23,7 @@ from evalkit.runtimes.protocols import Floats
 from evalkit.runtimes.runtime import Build
 
 Row = tuple[int, int, Sequence[int], bool]  # token, position, sequences, whether its output is wanted
-_GPUS = {"cuda": b"CUDA0", "metal": b"MTL0"}  # a replica is one GPU
+_GPUS = {"cuda": "CUDA{}", "metal": "MTL{}"}
 _LOG_ERROR = 4
 _NO_TOKENS = (lib.llama_token * 1)()
 _errors: deque[str] = deque(maxlen=3)
@@ -54,23 +54,28 @@ def load_vocabulary(path: Path) -> Any:
     return model
 
 
-def _devices(device: str) -> Any:
+def _devices(device: str, count: int) -> Any:
     """A list that ends in null. Left to choose, llama.cpp takes any GPU that it finds, or silently none."""
     if device == "cpu":
         return (ctypes.c_void_p * 1)()
-    if not (gpu := libggml.ggml_backend_dev_by_name(_GPUS[device])):
+    gpus = [libggml.ggml_backend_dev_by_name(_GPUS[device].format(place).encode()) for place in range(count)]
+    if not gpus[0]:
         raise StageError(
             f"device: {device} was asked for, but this build of llama-cpp-python finds no such GPU. "
             f"Reinstall it with CMAKE_ARGS=-DGGML_{device.upper()}=on, or use device: cpu."
         )
-    return (ctypes.c_void_p * 2)(gpu)
+    if not all(gpus):
+        raise StageError(f"gpus_per_replica is {count}, and llama.cpp finds {sum(map(bool, gpus))} of them.")
+    return (ctypes.c_void_p * (count + 1))(*gpus)
 
 
 class LlamaModel:
     def __init__(self, build: Build, threads: int, mapped: bool = False) -> None:
-        self._devices = _devices(build.device)
+        self._devices = _devices(build.device, build.gpus_per_replica)
         params = lib.llama_model_default_params()
-        params.devices, params.split_mode = ctypes.addressof(self._devices), lib.LLAMA_SPLIT_MODE_NONE
+        params.devices = ctypes.addressof(self._devices)
+        split = build.gpus_per_replica > 1
+        params.split_mode = lib.LLAMA_SPLIT_MODE_LAYER if split else lib.LLAMA_SPLIT_MODE_NONE
         params.n_gpu_layers = 0 if build.device == "cpu" else build.gpu_layers or -1
         # Mapped weights that are then repacked count twice in the resident size, and load lazily.
         params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if mapped else lib.LLAMA_LOAD_MODE_NONE

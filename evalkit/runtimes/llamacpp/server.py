@@ -52,6 +52,8 @@ def command(variant: str, build: BuildEntry, engine: Mapping[str, Any]) -> list[
         options |= {"--device": "none", "--n-gpu-layers": 0}
     else:
         options |= {"--split-mode": "none", "--n-gpu-layers": build.gpu_layers or "all"}
+    if (gpus := build.gpus_per_replica) > 1:
+        options |= {"--split-mode": "layer", "--device": ",".join(f"CUDA{place}" for place in range(gpus))}
     if build.encoder:
         options |= {"--embeddings": None, "--pooling": _POOLING[build.encoder["pooling"]]}
     else:
@@ -92,7 +94,9 @@ def notes(
     encoder, version, context = build.encoder or {}, versions.get("llama-cpp-python"), int(engine["context"])
     prefixes = [f"“{text}” before a {role}" for role, text in encoder.get("prompts", {}).items() if text]
     outgrown, dense = longest_tokens > context, encoder.get("dense")
-    gpu = "" if build.device == "cpu" else " and --main-gpu"
+    gpu = (
+        "" if build.device == "cpu" else " and --device" if build.gpus_per_replica > 1 else " and --main-gpu"
+    )
     applying = {
         f"Quality belongs to a build too: this was the llama.cpp of llama-cpp-python {version}.": version,
         f"A request has room for {context:,} tokens, and a longer input is refused.": True,

@@ -1,6 +1,7 @@
 """A first look from the models' configs alone: no weights and no measurements."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,19 +11,22 @@ from evalkit.inputs.demand import Demand, resolve_demand
 from evalkit.inputs.logs import read_workload_log
 from evalkit.models.shape import Shape
 from evalkit.run.manifest import Hardware
-from evalkit.stages.cost.capacity.builds import MeasuredBuild, context_of, cut_context
+from evalkit.stages.cost.capacity.builds import unbuilt
 from evalkit.stages.cost.capacity.engines import Engine, StepEngine
+from evalkit.stages.cost.capacity.sizing import saturated_rps
 from evalkit.stages.cost.capacity.traffic import Traffic, build_traffic
-from evalkit.stages.cost.decision.candidates import Candidate, pair_up
+from evalkit.stages.cost.decision.candidates import Candidate
+from evalkit.stages.cost.decision.layouts import candidates_of
 from evalkit.stages.cost.decision.outcomes import Outcome
 from evalkit.stages.cost.pricing.listings import resolve_offers
-from evalkit.study import Study, Variant
+from evalkit.study import Study
 
 
 def _rough(engine: Engine, candidate: Candidate, traffic: Traffic) -> tuple[float, float, float]:
     """Prefill and decode tokens a second for one mean request, and requests a second at full slots."""
-    assert isinstance(engine, StepEngine)
     served = traffic.lengths.served(candidate.context)
+    if not isinstance(engine, StepEngine):
+        return np.nan, 1 / engine.token_s if engine.token_s else np.nan, saturated_rps(engine, traffic)
     tokens, later, slots = served.input_tokens, max(served.output_tokens - 1, 0), engine.slots
     depth = tokens + later / 2
     make_ups = [[0, 0, 1, tokens, tokens**2 / 2], [1, depth, 0, 0, 0], [slots, slots * depth, 0, 0, 0]]
@@ -57,25 +61,6 @@ def _row(outcome: Outcome) -> dict[str, object]:
     return row | {"misses": list(missed), "note": " ".join(notes)}
 
 
-def _unbuilt(
-    study: Study, variant: Variant, shape: Shape | None, size_bytes: int | None, limit: int | None
-) -> MeasuredBuild:
-    """A config that lacks a dimension says nothing of size or speed."""
-    if variant.remote or not (shape and shape.parameters > 0 and shape.layers > 0 and shape.context > 0):
-        shape = None
-    uncut = context_of(study, variant, shape)
-    context = cut_context(variant, uncut, limit)
-    return MeasuredBuild(
-        variant,
-        study.machine.name,
-        context,
-        shape,
-        size_bytes,
-        hardware=Hardware(**host.hardware()),
-        uncut_context=None if context == uncut else uncut,
-    )
-
-
 def first_look(
     study: Study,
     shapes: Mapping[str, Shape | None],
@@ -95,14 +80,10 @@ def first_look(
     own = {variant.name: demand.of(variant.name) for variant in study.variants}
     traffic, limits = build_traffic(demand, own), {name: each.outlier_limit for name, each in own.items()}
     builds = [
-        _unbuilt(
-            study,
-            variant,
-            shapes.get(variant.name),
-            (sizes_bytes or {}).get(variant.name),
-            limits[variant.name],
-        )
-        for variant in study.variants
+        unbuilt(study, each, shapes.get(each.name), (sizes_bytes or {}).get(each.name), limits[each.name])
+        for each in study.variants
     ]
-    candidates = pair_up(study, resolve_offers(study), builds, traffic)
+    hardware = Hardware(**host.hardware())
+    builds = [replace(each, machine=study.machine.name, hardware=hardware) for each in builds]
+    candidates = candidates_of(study, resolve_offers(study), builds, traffic)
     return pd.DataFrame([_row(Outcome(study, each, traffic, pd.DataFrame(), None)) for each in candidates])

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from evalkit.core.errors import InputError
 from evalkit.core.findings import Finding, headed
 from evalkit.core.progress import announce, progress
 from evalkit.inputs.demand import stored_demand
@@ -15,7 +16,9 @@ from evalkit.run.findings import StoredFindings
 from evalkit.stages.cost.capacity.builds import MeasuredBuild, generates, read_builds
 from evalkit.stages.cost.capacity.traffic import Traffic, build_traffic
 from evalkit.stages.cost.decision import diagnostics, gates, prompt_cache, sensitivity
-from evalkit.stages.cost.decision.candidates import Candidate, measuring_command, pair_up
+from evalkit.stages.cost.decision.candidates import Candidate
+from evalkit.stages.cost.decision.commands import measuring_command
+from evalkit.stages.cost.decision.layouts import candidates_of
 from evalkit.stages.cost.decision.outcomes import Outcome, passing
 from evalkit.stages.cost.decision.recommendation import decide
 from evalkit.stages.cost.pricing.listings import Offers, resolve_offers
@@ -50,10 +53,10 @@ def read_traffic(study: Study, run: Run, builds: list[MeasuredBuild]) -> Traffic
 def list_candidates(study: Study, run: Run, builds: list[MeasuredBuild], traffic: Traffic) -> list[Candidate]:
     manifest = run.info
     return [
-        replace(each, command=measuring_command(study, each.offer, manifest))
+        replace(each, command=measuring_command(study, each, traffic, manifest))
         if each.evidence == "estimated"
         else each
-        for each in pair_up(study, resolve_offers(study, run), builds, traffic)
+        for each in candidates_of(study, resolve_offers(study, run), builds, traffic)
     ]
 
 
@@ -69,12 +72,20 @@ def sized(study: Study, run: Run, builds: list[MeasuredBuild]) -> list[Outcome]:
     """Their fleets and bills, with quality left aside."""
     traffic, names = read_traffic(study, run, builds), {build.variant.name for build in builds}
     study = study.model_copy(update={"variants": [each for each in study.variants if each.name in names]})
-    candidates = pair_up(study, resolve_offers(study, run), builds, traffic)
-    return [Outcome(study, each, traffic, pd.DataFrame(), None) for each in candidates if each.build]
+    candidates = candidates_of(study, resolve_offers(study, run), builds, traffic)
+    return [
+        Outcome(study, each, traffic, pd.DataFrame(), None)
+        for each in candidates
+        if each.build and each.build.machine and not each.offer.autoscale
+    ]
+
+
+def outcomes_of(study: Study, run: Run) -> list[Outcome]:
+    return _assess(study, run, read_builds(study, run), run.table("gates"))
 
 
 def current_winner(study: Study, run: Run) -> Outcome | None:
-    return next(iter(passing(_assess(study, run, read_builds(study, run), run.table("gates")))), None)
+    return next(iter(passing(outcomes_of(study, run))), None)
 
 
 def what_if(study: Study, run: Run, verdicts: pd.DataFrame | None = None) -> Decision:
@@ -99,7 +110,11 @@ def _weighed(study: Study, run: Run, verdicts: pd.DataFrame) -> tuple[list[Outco
 def _decided(outcomes: list[Outcome], run: Run, compared: pd.DataFrame) -> Decision:
     decision = decide(outcomes, run.table("quality"))
     doubts = [] if decision.confirmed else _doubts(compared, decision.winner)
-    return decision.model_copy(update={"warnings": [*doubts, *decision.warnings]})
+    study = outcomes[0].study
+    deployed = (
+        {"deployed": resolve_offers(study, run).deployed} if any(o.terraform for o in study.offers) else {}
+    )
+    return decision.model_copy(update={"warnings": [*doubts, *decision.warnings], **deployed})
 
 
 def _doubts(compared: pd.DataFrame, winner: CostRow | None) -> list[Finding]:
@@ -137,6 +152,8 @@ class Costing(DecidingStage):
         super().__init__(study, run)
         self._builds = read_builds(study, run)
         self._outcomes = _assess(study, run, self._builds, run.table("gates"))
+        if not self._outcomes:
+            raise InputError("offers: there is none to price. Give one, such as aws/g6.xlarge.")
 
     @cached_property
     def _compared(self) -> pd.DataFrame:
@@ -200,6 +217,12 @@ class Costing(DecidingStage):
         self.require_unchanged()
         for name, rows in records.items():
             run.write_records(name, rows)
+        if len(
+            estimates := diagnostics.estimates([each.candidate for each in outcomes], outcomes[0].workload)
+        ):
+            run.write_table("estimates", estimates)
+        else:
+            (run.path / "estimates.csv").unlink(missing_ok=True)
         store_decision(run, decision)
         return decision
 

@@ -53,12 +53,17 @@ def resolve(study: Study) -> ResolvedStudy:
             defaults += hold_out(content)
         if not kind.decodes:
             content["workload"] = {**content.get("workload", {}), "output_tokens": 0}
-    workload = study.workload
+    defaults += workload_defaults(study, content)
+    return ResolvedStudy(build_study(content), sources, defaults)
+
+
+def workload_defaults(study: Study, content: dict[str, Any]) -> list[str]:
+    """In words. `content` gets a rate, if it has no traffic."""
+    workload, defaults = study.workload, []
     if not (workload.rate_rps or workload.log or workload.bulk):
         content["workload"] = {**content.get("workload", {}), "rate": DEFAULT_RATE}
         defaults.append(f"workload.rate: {DEFAULT_RATE}")
-    defaults += _plain_defaults(study, content)
-    return ResolvedStudy(build_study(content), sources, defaults)
+    return defaults + _plain_defaults(study, content)
 
 
 def _job(study: Study, variants: list[Variant], sources: dict[str, Source]) -> ModelKind:

@@ -64,4 +64,4 @@ def scoring_bytes(variant: Variant, source: Source) -> int:
 
 
 def fits(variant: Variant, source: Source) -> bool:
-    return scoring_bytes(variant, source) <= room_bytes(variant.device)
+    return scoring_bytes(variant, source) <= room_bytes(variant.device, variant.gpus_per_replica)

@@ -178,7 +178,7 @@ class Preparation(Stage):
                 model=model,
             )
         source = self.resolved.sources[variant.name]
-        need, room = scoring_bytes(variant, source), room_bytes(variant.device)
+        need, room = scoring_bytes(variant, source), room_bytes(variant.device, variant.gpus_per_replica)
         if need > room and not variant.gpu_layers:
             return _lost(f"It needs about {show_bytes(need)}, and {show_bytes(room)} is usable.", "skipped")
         if why := self._unfetched.get(source.name) or self._unconverted.get((source.name, variant.runtime)):
@@ -205,6 +205,7 @@ class Preparation(Stage):
         runtime, tokenizer = runtime_of(variant), self.resolved.tokenizer(variant)
         placed: dict[str, Any] = variant.model_dump(include={"device", "gpu_layers", "kv_cache"})
         placed |= variant.model_dump(include={"thinking"}, exclude_none=True)
+        placed |= variant.model_dump(include={"gpus_per_replica"}, exclude_defaults=True)
         if artifact.depends_on_batch or artifact.entry:
             placed |= {
                 "scoring_batch": self.study.speed_of(variant).slots or source.shape.kind.slots,

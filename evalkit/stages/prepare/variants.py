@@ -81,6 +81,8 @@ class VariantResolver:
         if not variant.takes_model:
             return Variant.model_validate(entry | {"model": self.source(variant).name})
         entry = self.with_file(variant, entry)
+        if (gpus := self.study.machine.gpus_per_replica or 1) > 1 and entry["device"] == "cuda":
+            entry = ({"gpus_per_replica": gpus} if entry["runtime"] == LLAMA_CPP.name else {}) | entry
         variant, source = Variant.model_validate(entry), self.describe(entry["model"])
         if source.shape.encoder_layers and variant.runtime != TRANSFORMERS.name:
             raise InputError(

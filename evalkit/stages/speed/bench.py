@@ -42,7 +42,7 @@ class Bench:
         self.clock = target.runtime.clock
         self.local, self.encodes = not target.runtime.remote, not target.kind.decodes
         self.threads = state.threads or (plan.thread_counts[-1],) * 2
-        self.gpu = False
+        self.gpus = 0
         self.model: LoadedModel | None = None
         self.server: Engine | Endpoint
         self.prompts: Prompts | OwnRequests
@@ -58,7 +58,8 @@ class Bench:
         model_class, started = build.runtime.model_class(build.kind), self.clock.now_s()
         self.model = model = model_class(build, self.threads[1])
         model.set_threads(*self.threads)
-        self.server, self.gpu = model.engine(self.plan.engine), build.device == "cuda"
+        self.server = model.engine(self.plan.engine)
+        self.gpus = build.gpus_per_replica * (build.device == "cuda")
         self.figures = {"process_start_s": started - self.spawned_at, "load_s": self.clock.now_s() - started}
         if build.kind.own_requests:
             assert self.plan.profile.prompts, "such a model's study always names them"
@@ -174,7 +175,7 @@ class Bench:
     ) -> Result:
         if scenario != "cold_start" and any(request.shared_units for request in requests):
             self._warm_cache()
-        before = telemetry.read(self.gpu)
+        before = telemetry.read(self.gpus)
         limit_s = min(send_s + grace_s, self.left_s())
         extra: dict[str, Any] = {}
         if not self.local and scenario not in _SIZED_BY_US:
@@ -185,7 +186,7 @@ class Bench:
         own = {"threads": self.threads[1], "batch_size": self.plan.engine.slots} if self.local else {}
         named = {**own, **({"concurrency": concurrency} if concurrency else {}), **settings}
         planned = [request.input_units for request in requests[: len(trial.timings)]]
-        use = telemetry.since(before, self.gpu) if self.clock.real else telemetry.UNDISTURBED
+        use = telemetry.since(before, self.gpus) if self.clock.real else telemetry.UNDISTURBED
         return Result(scenario, named, trial, use, planned)
 
     def closed(

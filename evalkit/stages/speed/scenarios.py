@@ -125,7 +125,7 @@ def _round_s(bench: Bench, overhead_s: float) -> tuple[float, float]:
 
 
 def _peaks(bench: Bench) -> dict[str, float]:
-    on_gpu = {"peak_gpu_memory_bytes": telemetry.gpu_memory_bytes()} if bench.gpu else {}
+    on_gpu = {"peak_gpu_memory_bytes": telemetry.gpu_memory_bytes(bench.gpus)} if bench.gpus else {}
     return {"peak_memory_bytes": telemetry.peak_memory_bytes(os.getpid()), **on_gpu}
 
 

@@ -299,7 +299,11 @@ def _memory_context(build: Build, plan: Plan) -> int:
 
 
 def _too_large(variant: Variant, memory: MemoryEstimate) -> str | None:
-    if memory.total_bytes <= (room := room_bytes(variant.device) / variant.processes) or variant.gpu_layers:
+    if (
+        memory.total_bytes
+        <= (room := room_bytes(variant.device, variant.gpus_per_replica) / variant.processes)
+        or variant.gpu_layers
+    ):
         return None
     weights, kv_cache, workspace = map(show_bytes, memory[:3])
     each = f" for each of its {variant.processes} processes" if variant.processes > 1 else ""

@@ -31,7 +31,8 @@ class MachineUse(NamedTuple):
 UNDISTURBED = MachineUse(np.nan, 0.0, 0.0)
 
 
-def read(gpu: bool) -> Reading:
+def read(gpus: int) -> Reading:
+    """Of the first so many GPUs."""
     packages = []
     with contextlib.suppress(OSError):  # most systems let only root read them
         for zone in sorted(RAPL.glob("intel-rapl:*")):
@@ -41,9 +42,11 @@ def read(gpu: bool) -> Reading:
                 )
                 packages.append((counter, limit))
     gpu_joules = np.nan
-    if gpu:
+    if gpus:
         with host.nvidia() as (nvml, handles), contextlib.suppress(nvml.NVMLError, IndexError):
-            gpu_joules = nvml.nvmlDeviceGetTotalEnergyConsumption(handles[0]) / 1e3
+            gpu_joules = (
+                sum(nvml.nvmlDeviceGetTotalEnergyConsumption(handles[at]) for at in range(gpus)) / 1e3
+            )
     times = psutil.cpu_times()
     return Reading(packages, gpu_joules, getattr(times, "steal", 0.0), sum(times), *_scheduling())
 
@@ -57,16 +60,16 @@ def _scheduling() -> tuple[float, float]:
     return ran_ns / 1e9, queued_ns / 1e9
 
 
-def since(before: Reading, gpu: bool) -> MachineUse:
+def since(before: Reading, gpus: int) -> MachineUse:
     """On a GPU, the energy is the GPU's alone. On a CPU it is the packages', whoever used them."""
-    after = read(gpu)
+    after = read(gpus)
     pairs = zip(before.cpu_joules, after.cpu_joules, strict=False)
     cpu_joules = (
         sum((end - start) % limit for (start, limit), (end, _) in pairs) if after.cpu_joules else np.nan
     )
     steal = (after.steal_s - before.steal_s) / max(after.total_s - before.total_s, 1e-9)
     ran_s, queued_s = max(after.ran_s - before.ran_s, 1e-9), max(after.queued_s - before.queued_s, 0)
-    joules = after.gpu_joules - before.gpu_joules if gpu else cpu_joules
+    joules = after.gpu_joules - before.gpu_joules if gpus else cpu_joules
     return MachineUse(joules, steal, queued_s / (ran_s + queued_s))
 
 
@@ -83,12 +86,14 @@ def peak_memory_bytes(pid: int) -> int:
     return total
 
 
-def gpu_memory_bytes() -> float:
+def gpu_memory_bytes(gpus: int = 1) -> float:
     """This process's. Runtimes keep what they have taken, so the last reading is the peak."""
     with host.nvidia() as (nvml, handles), contextlib.suppress(nvml.NVMLError, IndexError):
-        for process in nvml.nvmlDeviceGetComputeRunningProcesses(handles[0]):
-            if process.pid == os.getpid() and process.usedGpuMemory:
-                return float(process.usedGpuMemory)
+        running = (
+            each for at in range(gpus) for each in nvml.nvmlDeviceGetComputeRunningProcesses(handles[at])
+        )
+        if used := sum(each.usedGpuMemory or 0 for each in running if each.pid == os.getpid()):
+            return float(used)
     return np.nan  # in a container, NVML knows the process by another id
 
 

@@ -113,7 +113,8 @@ def _variant(variant: Variant, checked: Checked, served: dict[str, Any]) -> dict
         "memory_bytes": memory_bytes,
         "slots": served.get("slots"),
         "context": served.get("context"),
-        "fits": memory_bytes * variant.processes <= room_bytes(variant.device) or bool(variant.gpu_layers),
+        "fits": memory_bytes * variant.processes <= room_bytes(variant.device, variant.gpus_per_replica)
+        or bool(variant.gpu_layers),
     }
 
 

@@ -52,6 +52,10 @@ class Checked:
 
 def validate(given: Study, measuring: bool = True) -> Checked:
     """Raises InputError. What only a measurement needs, such as an API key, is checked if `measuring`."""
+    if given.services:
+        raise InputError(
+            "services: a notebook works on one model. Use evalkit run, and open a service's own folder."
+        )
     # The user's own files first, since they need no network.
     own_sets = [load_set(spec, given.seed) for spec in given.sets]
     log = read_workload_log(given.workload)

@@ -58,6 +58,10 @@ def _variants_on(study: Study, kind: NodeKind, first: bool) -> list[dict[str, An
         if variant.remote:
             entries += [variant.dump()] * first
         elif variant.device in (study.device, device) or variant.name == study.reference:
+            if variant.gpus_per_replica > 1:
+                raise InputError(
+                    "gpus_per_replica: a Ray worker has one GPU. Run it on that machine, and merge."
+                )
             layers = None if device == "cpu" else variant.gpu_layers
             entries.append(variant.dump() | {"device": device, "gpu_layers": layers})
     return entries

@@ -45,6 +45,7 @@ def _variant(side: ComparedRun, name: str) -> dict[str, Any]:
         "kv_cache",
         "prompt_cache",
         "gpu_layers",
+        "gpus_per_replica",
         "endpoint",
         "model",
         "launch",

@@ -15,6 +15,7 @@ from evalkit.workflows.compare.cost import compare_cost, question_differences
 from evalkit.workflows.compare.materials import compare_materials
 from evalkit.workflows.compare.quality import compare_quality
 from evalkit.workflows.compare.speed import compare_speed
+from evalkit.workflows.run_setup import refuse_services
 
 FILE = "comparison.json"
 
@@ -26,7 +27,7 @@ def has_results(run: Run) -> bool:
 
 
 def require_results(run: Run) -> None:
-    stored_study(run)
+    refuse_services(stored_study(run), run)
     if not has_results(run):
         raise InputError(f"{run.path} has no results to compare. Give a run that has finished.")
 

@@ -95,9 +95,9 @@ def serve_once(
                 task = _as_measured(run, name) | {"requests": load.requests_of(queue, prompts)}
                 others.enter_context(neighbours(variant.processes - 1, _KEEP_BUSY, **task))
             client.flat_out(load.requests_of(queue, prompts)[:warming], warming, server.endpoint.timeout_s)
-            before = telemetry.read(gpu=False)
+            before = telemetry.read(gpus=0)
             trial = client.on_schedule(load.requests_of(stream, prompts), 1.1 * most_s, grace_s, enough)
-            steal = telemetry.since(before, gpu=False).steal
+            steal = telemetry.since(before, gpus=0).steal
             waiting = load.requests_of(queue, prompts)
             full = client.flat_out(waiting, 2 * engine.slots, 4 * len(waiting) / capacity_rps + grace_s)
         bare = in_process.Baseline([], [])

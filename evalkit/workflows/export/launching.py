@@ -58,6 +58,7 @@ def _served(plan: Plan, chosen: Chosen) -> dict[str, object]:
         "options": "".join(f" {shlex.quote(option)}" for option in options),
         "replicas": plan.replicas,
         "cuda": chosen.build.device == "cuda",
+        "gpus": chosen.build.gpus_per_replica,
         "python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "llama_cpp": llama_cpp,
         "memory_mb": math.ceil((chosen.needs_bytes["memory"] + SPARE_BYTES) / 1e6),

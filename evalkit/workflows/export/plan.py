@@ -15,6 +15,7 @@ from evalkit.run.manifest import BuildEntry
 from evalkit.runtimes.headroom import Room, room_for
 from evalkit.study import Variant, stored_study
 from evalkit.workflows.export.model_files import MODEL, Files, model_files
+from evalkit.workflows.run_setup import refuse_services
 from evalkit.workflows.serve.choice import Chosen, Say, choose, takes_prompt
 from evalkit.workflows.serve.prompt import EvaluatedPrompt, evaluated_prompt, prompted_sets
 from evalkit.workflows.trust import refuse_code
@@ -84,7 +85,8 @@ def plan_for(
     say: Say,
     trust: bool,
 ) -> Plan:
-    data = ReportData(stored_study(run), run)
+    refuse_services(study := stored_study(run), run)
+    data = ReportData(study, run)
     row = _candidate(data, name)
     plan = Plan(data, row, next((each for each in data.study.variants if each.name == row.variant), None))
     variant = plan.variant

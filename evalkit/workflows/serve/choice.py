@@ -22,6 +22,7 @@ from evalkit.runtimes.headroom import added_bytes, shape_of
 from evalkit.runtimes.runtime import Build
 from evalkit.stages.prepare.stage import build_variant
 from evalkit.study import SetSpec, Study, build_study, stored_study
+from evalkit.workflows.run_setup import refuse_services
 from evalkit.workflows.serve.prompt import EvaluatedPrompt, evaluated_prompt
 from evalkit.workflows.trust import named_code, pickled, refuse_code
 
@@ -82,6 +83,7 @@ def choose(
 ) -> list[Chosen]:
     """A name is a variant's, or `variant@machine` where several machines measured it. `prompt` names a set."""
     study, chosen = stored_study(run), {}
+    refuse_services(study, run)
     winner = run.table("cost").query(
         "candidate == @name", local_dict={"name": run.decision.get("recommended")}
     )
@@ -170,7 +172,9 @@ def _as_measured(run: Run, study: Study, row: dict[str, Any], vet: Vet) -> Chose
     if build.device == "cuda":
         needs_bytes = {"memory": peaks.get("peak_memory_bytes", estimate_bytes)}
         if "peak_gpu_memory_bytes" in peaks or not build.gpu_layers:  # a part of the layers has no estimate
-            needs_bytes["GPU memory"] = peaks.get("peak_gpu_memory_bytes", estimate_bytes)
+            needs_bytes["GPU memory"] = (
+                peaks.get("peak_gpu_memory_bytes", estimate_bytes) / build.gpus_per_replica
+            )
     schema = row["schema"] if isinstance(row.get("schema"), str) else ""
     return Chosen(
         name,

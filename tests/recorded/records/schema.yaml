@@ -1,4 +1,11 @@
 $defs:
+  Autoscale:
+    additionalProperties: false
+    properties:
+      idle: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: How long a machine stays after it was last needed. Default: `5min`.}'
+      min: '{anyOf: [{maximum: 100000, minimum: 1, type: integer}, {type: null}], description: The fewest machines, without spares. Default: 1.}'
+    title: Autoscale
+    type: object
   Availability:
     additionalProperties: false
     properties:
@@ -32,11 +39,22 @@ $defs:
     - metric
     title: Gate
     type: object
+  Link:
+    additionalProperties: false
+    properties:
+      calls: '{anyOf: [{exclusiveMinimum: 0, maximum: 20, type: number}, {type: null}], description: How often one user request calls it. With 0.3, three in ten do. Default: 1.}'
+      parallel: '{anyOf: [{type: boolean}, {type: null}], description: Whether those calls are made at once, and not one after another. Default: false.}'
+      service: '{description: One of `services`., maxLength: 100, minLength: 1, type: [string, number]}'
+    required:
+    - service
+    title: Link
+    type: object
   Machine:
     additionalProperties: false
     description: The machine that this run measures.
     properties:
       assume: '{anyOf: [{items: {anyOf: [{enum: [quality, memory, latency, availability]}, {pattern: ^([qQ][uU][aA][lL][iI][tT][yY]|[mM][eE][mM][oO][rR][yY]|[lL][aA][tT][eE][nN][cC][yY]|[aA][vV][aA][iI][lL][aA][bB][iI][lL][iI][tT][yY])$, type: string}]}, type: array}, {type: null}], description: Gates to take on trust where nothing was measured: `quality`, `memory`, `latency`, `availability`.}'
+      autoscale: '{anyOf: [{anyOf: [{$ref: #/$defs/Autoscale}, {type: null}]}, {type: null}, {type: boolean}], description: Also prices a fleet that follows the log: `true`, or its keys. It needs `cold_start`.}'
       billing_step: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The unit that running time is rounded up to, such as `1h`.}'
       catalog: '{anyOf: [{type: [string, number]}, {type: null}], description: An id in a price list, which fills in the keys that you leave out.}'
       cold_start: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The time that a stopped machine takes to answer again. Default: the measured one.}'
@@ -44,7 +62,8 @@ $defs:
       date: '{anyOf: [{format: date, type: string}, {type: null}], description: When the price was quoted, such as `2025-03-14`.}'
       gpu: '{anyOf: [{type: [string, number]}, {type: null}], description: The GPU''s model, such as `T4` or `RTX 4090`.}'
       gpu_memory: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: One GPU''s memory, such as `24GB`. Default: that of `gpu`.}'
-      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: The number of GPUs. Each runs one replica. Default: 1.}'
+      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: The number of GPUs that the price is for. Default: 1.}'
+      gpus_per_replica: '{anyOf: [{exclusiveMinimum: 0, maximum: 16, type: integer}, {type: null}], description: How many of them one replica is split over. Default: in an estimate, the cheapest; else 1.}'
       memory_bandwidth: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [936GB/s]}, {type: null}], description: Its memory bandwidth, such as `936GB/s`. Default: that of `gpu`.}'
       name: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: Its name in the results. Default: `local`, or an offer''s `catalog` id.}'
       owned: '{anyOf: [{$ref: #/$defs/Owned}, {type: null}], description: The costs of a machine that you buy, in place of `price`.}'
@@ -63,6 +82,7 @@ $defs:
     description: A priced machine. Only `evalkit run --ray` reads these, and the first then stands for `machine`.
     properties:
       assume: '{anyOf: [{items: {anyOf: [{enum: [quality, memory, latency, availability]}, {pattern: ^([qQ][uU][aA][lL][iI][tT][yY]|[mM][eE][mM][oO][rR][yY]|[lL][aA][tT][eE][nN][cC][yY]|[aA][vV][aA][iI][lL][aA][bB][iI][lL][iI][tT][yY])$, type: string}]}, type: array}, {type: null}], description: Gates to take on trust where nothing was measured: `quality`, `memory`, `latency`, `availability`.}'
+      autoscale: '{anyOf: [{anyOf: [{$ref: #/$defs/Autoscale}, {type: null}]}, {type: null}, {type: boolean}], description: Also prices a fleet that follows the log: `true`, or its keys. It needs `cold_start`.}'
       billing_step: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The unit that running time is rounded up to, such as `1h`.}'
       catalog: '{anyOf: [{type: [string, number]}, {type: null}], description: An id in a price list, which fills in the keys that you leave out.}'
       cold_start: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The time that a stopped machine takes to answer again. Default: the measured one.}'
@@ -71,7 +91,8 @@ $defs:
       device: '{anyOf: [{anyOf: [{enum: [cpu, cuda, metal]}, {pattern: ^([cC][pP][uU]|[cC][uU][dD][aA]|[mM][eE][tT][aA][lL])$, type: string}]}, {type: null}], description: Takes the place of the study''s `device` on these nodes. Default: the study''s.}'
       gpu: '{anyOf: [{type: [string, number]}, {type: null}], description: The GPU''s model, such as `T4` or `RTX 4090`.}'
       gpu_memory: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: One GPU''s memory, such as `24GB`. Default: that of `gpu`.}'
-      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: The number of GPUs. Each runs one replica. Default: 1.}'
+      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: The number of GPUs that the price is for. Default: 1.}'
+      gpus_per_replica: '{anyOf: [{exclusiveMinimum: 0, maximum: 16, type: integer}, {type: null}], description: How many of them one replica is split over. Default: in an estimate, the cheapest; else 1.}'
       memory_bandwidth: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [936GB/s]}, {type: null}], description: Its memory bandwidth, such as `936GB/s`. Default: that of `gpu`.}'
       name: '{description: The kind''s name as a machine in the results., maxLength: 100, minLength: 1, type: [string, number]}'
       owned: '{anyOf: [{$ref: #/$defs/Owned}, {type: null}], description: The costs of a machine that you buy, in place of `price`.}'
@@ -92,6 +113,7 @@ $defs:
     additionalProperties: false
     properties:
       assume: '{anyOf: [{items: {anyOf: [{enum: [quality, memory, latency, availability]}, {pattern: ^([qQ][uU][aA][lL][iI][tT][yY]|[mM][eE][mM][oO][rR][yY]|[lL][aA][tT][eE][nN][cC][yY]|[aA][vV][aA][iI][lL][aA][bB][iI][lL][iI][tT][yY])$, type: string}]}, type: array}, {type: null}], description: Gates to take on trust where nothing was measured: `quality`, `memory`, `latency`, `availability`.}'
+      autoscale: '{anyOf: [{anyOf: [{$ref: #/$defs/Autoscale}, {type: null}]}, {type: null}, {type: boolean}], description: Also prices a fleet that follows the log: `true`, or its keys. It needs `cold_start`.}'
       batch_input_price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [0.15/Mtok]}, {type: null}], description: Its price for prompt tokens in a bulk job with a deadline of 24 h or more.}'
       batch_output_price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [0.15/Mtok]}, {type: null}], description: Its price for answer tokens in such a job.}'
       billing_step: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The unit that running time is rounded up to, such as `1h`.}'
@@ -103,9 +125,11 @@ $defs:
       cold_start: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [500ms, 2s, 8h]}, {type: null}], description: The time that a stopped machine takes to answer again. Default: the measured one.}'
       cpu_baseline: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: The share of its CPU that a burstable plan sustains, such as `20%`.}'
       date: '{anyOf: [{format: date, type: string}, {type: null}], description: When the price was quoted, such as `2025-03-14`.}'
+      engine: '{anyOf: [{enum: [vllm, llama.cpp], type: string}, {type: null}, {type: string}], description: What would serve the model there: `vllm` or `llama.cpp`. Default: follows from the other keys.}'
       gpu: '{anyOf: [{type: [string, number]}, {type: null}], description: The GPU''s model, such as `T4` or `RTX 4090`.}'
       gpu_memory: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: One GPU''s memory, such as `24GB`. Default: that of `gpu`.}'
-      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: The number of GPUs. Each runs one replica. Default: 1.}'
+      gpus: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: The number of GPUs that the price is for. Default: 1.}'
+      gpus_per_replica: '{anyOf: [{exclusiveMinimum: 0, maximum: 16, type: integer}, {type: null}], description: How many of them one replica is split over. Default: in an estimate, the cheapest; else 1.}'
       input_price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [0.15/Mtok]}, {type: null}], description: A hosted API''s price for prompt tokens, such as `0.15/Mtok`.}'
       llama_bench: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A file from `llama-bench -o json` on that machine. It times one stream.}'
       max_input_tokens: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: integer}], examples: [20k]}, {type: null}], description: The longest prompt that it takes.}'
@@ -115,17 +139,21 @@ $defs:
       name: '{description: Its name in the results. Default: `local`, or an offer''s `catalog` id., maxLength: 100, minLength: 1, type: [string, number]}'
       output_price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [0.15/Mtok]}, {type: null}], description: A hosted API''s price for answer tokens.}'
       owned: '{anyOf: [{$ref: #/$defs/Owned}, {type: null}], description: The costs of a machine that you buy, in place of `price`.}'
+      precision: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: For vLLM `bf16`, `fp16`, `fp8`, `int4` or `fp4`; for llama.cpp a GGUF type. Default: the model''s own for vLLM; else the variants'', or `q8_0`.}'
       price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [20/month, 0.526/hour]}, {type: null}], description: The rent for one machine, such as `20/month` or `0.526/hour`.}'
       ram: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [512MB, 8GB]}, {type: null}], description: Its memory, such as `8GB`.}'
       request_price: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {const: 0}], examples: [5/1k requests]}, {type: null}], description: Its fee for each request, such as `5/1k requests`, alone or on top of its token prices.}'
+      resources: '{anyOf: [{items: {maxLength: 100, minLength: 1, type: [string, number]}, type: array}, {type: null}, {type: string}], description: The addresses in `terraform` to take. `*` stands for anything. Default: all.}'
       scale_to_zero: '{anyOf: [{$ref: #/$defs/ScaleToZero}, {type: null}], description: Stops the machine, and its bill, while it is idle.}'
       share: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [70%]}, {type: null}], description: Pays for, and uses, only this part of a machine''s time. Its `ram` counts whole.}'
       source: '{anyOf: [{type: [string, number]}, {type: null}], description: Where the price came from, for the report.}'
       spot: '{anyOf: [{type: boolean}, {type: null}], description: Rents at the spot price, for bulk jobs only. Lost work is not priced. Default: false.}'
+      terraform: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A folder of `.tf` files, or the JSON of `terraform show -json`. Its machines become offers.}'
       tflops: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {minimum: 0, type: number}], examples: [1.2k]}, {type: null}], description: One GPU''s dense fp16 TFLOPS. Default: that of `gpu`.}'
       tiers: '{anyOf: [{items: {$ref: #/$defs/Tier}, type: array}, {type: null}], description: Its prices for long prompts.}'
       variant: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: The variant that the offer serves. Default: on a machine, every local variant.}'
       vcpus: '{anyOf: [{exclusiveMinimum: 0, maximum: 4096, type: number}, {type: null}], description: The number of virtual CPUs.}'
+      vllm_bench: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A file or a folder of results from `vllm bench serve` on that machine.}'
     title: Offer
     type: object
   Owned:
@@ -248,6 +276,7 @@ $defs:
       extra_body: '{anyOf: [{additionalProperties: true, type: object}, {type: null}], description: Fields for every request, such as `{reasoning_effort: low}`. They override evalkit''s sampling and length.}'
       few_shot: '{anyOf: [{anyOf: [{minimum: 0, type: integer}, {additionalProperties: {minimum: 0, type: integer}, type: object}]}, {type: null}], description: Its own number of solved examples before each prompt. Default: each set''s.}'
       gpu_layers: '{anyOf: [{exclusiveMinimum: 0, type: integer}, {type: null}], description: How many layers go on the GPU. The output layer counts as one. Default: all.}'
+      gpus_per_replica: '{anyOf: [{exclusiveMinimum: 0, maximum: 16, type: integer}, {type: null}], description: How many GPUs its layers are split over, on CUDA. Default: that of `machine`, or 1.}'
       imatrix: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: An importance matrix from llama-imatrix, in either format. The smallest types need one.}'
       kv_cache: '{anyOf: [{anyOf: [{enum: [f32, f16, bf16, q8_0, q5_1, q5_0, q4_1, q4_0]}, {pattern: ^([fF][33][22]|[fF][11][66]|[bB][fF][11][66]|[qQ][88][-_][00]|[qQ][55][-_][11]|[qQ][55][-_][00]|[qQ][44][-_][11]|[qQ][44][-_][00])$, type: string}]}, {type: null}], description: The KV cache''s type: `f32`, `f16`, `bf16`, `q8_0`, `q5_1`, `q5_0`, `q4_1` or `q4_0`. Default: `f16`.}'
       launch: '{anyOf: [{anyOf: [{items: {type: [string, number]}, minItems: 1, type: array}, {type: null}]}, {type: null}, {type: string}], description: A command that starts the server.}'
@@ -297,6 +326,7 @@ properties:
   allow_conversion_faults: '{anyOf: [{type: boolean}, {type: null}], description: Measures a variant even if it fails the conversion check. Default: false.}'
   availability: '{anyOf: [{$ref: #/$defs/Availability}, {type: null}], description: Spare machines, and what must hold after a failure.}'
   baseline: '{anyOf: [{minLength: 1, type: [string, number]}, {type: null}], description: A run folder that each new run is compared with.}'
+  chain: '{anyOf: [{items: {anyOf: [{type: string}, {$ref: #/$defs/Link}]}, maxItems: 8, type: array}, {type: null}], description: The services that one user request calls, in order.}'
   confirm: '{anyOf: [{anyOf: [{pattern: \\d, type: string}, {type: boolean}], examples: [2min]}, {type: null}], description: The most time for serving the recommendation, to check it. `false` turns that off. Default: `2min`.}'
   device: '{anyOf: [{anyOf: [{enum: [cpu, cuda, metal]}, {pattern: ^([cC][pP][uU]|[cC][uU][dD][aA]|[mM][eE][tT][aA][lL])$, type: string}]}, {type: null}], description: Where variants run: `cpu`, `cuda` or `metal`. Default: `cpu`.}'
   document_prefix: '{anyOf: [{type: [string, number]}, {type: null}], description: What it reads before each document of a `retrieval` set, such as `\passage: \`. Default: the model''s own.}'
@@ -311,7 +341,7 @@ properties:
   name: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}], description: Names the study''s folder under `outputs/`. Default: the file''s name.}'
   nodes: '{anyOf: [{items: {$ref: #/$defs/NodeKind}, type: array}, {type: null}], description: The kinds of node in a Ray cluster. Only `evalkit run --ray` reads them.}'
   offers: '{anyOf: [{items: {anyOf: [{type: string}, {$ref: #/$defs/Offer}]}, type: array}, {type: null}], description: Other ways to serve: rented or owned machines, and hosted APIs.}'
-  price_lists: '{anyOf: [{items: {minLength: 1, type: [string, number]}, type: array}, {type: null}], description: Files of prices, searched in order before the built-in catalog.}'
+  price_lists: '{anyOf: [{items: {minLength: 1, type: [string, number]}, type: array}, {type: null}], description: Files or https addresses of prices, searched in order before the built-in catalog.}'
   query_prefix: '{anyOf: [{type: [string, number]}, {type: null}], description: What an embedding model reads before each query, such as `\query: \`. Default: the model''s own.}'
   reference: '{anyOf: [{maxLength: 100, minLength: 1, type: [string, number]}, {type: null}, {$ref: #/$defs/Variant}], description: The variant that the others are compared with. Name one, or write a new one here. Default: the most precise that fits in memory.}'
   report: '{anyOf: [{$ref: #/$defs/ReportSettings}, {type: null}], description: What the report may show.}'
@@ -319,7 +349,9 @@ properties:
   search: '{anyOf: [{anyOf: [{$ref: #/$defs/Search}, {type: null}]}, {type: null}, {type: boolean}, {pattern: \\d, type: string}], description: Looks for a cheaper deployment than the listed variants: `true`, or its keys. Default: false.}'
   seed: '{anyOf: [{minimum: 0, type: integer}, {type: null}], description: Seeds the shuffle of each set, and the arrival of requests. Default: 0.}'
   self_hosted_only: '{anyOf: [{type: boolean}, {type: null}], description: Rules out hosted APIs. Default: false.}'
+  services: '{anyOf: [{additionalProperties: {anyOf: [{type: string}, {$ref: #}]}, maxProperties: 20, type: object}, {type: null}], description: Several studies under one bill, by name. Each is a study file, or a study in place.}'
   sets: '{anyOf: [{items: {$ref: #/$defs/SetSpec}, type: array}, {type: null}], description: The data that quality is measured on. Default: a built-in text named `text`: 16 windows, or 400 paragraphs for an encoder.}'
+  share_machines: '{anyOf: [{type: boolean}, {type: null}], description: Lets the services of the chain share machines. Default: true.}'
   slo: '{anyOf: [{$ref: #/$defs/Slo}, {type: null}], description: Latency targets, and the share of requests that may fail.}'
   speed: '{anyOf: [{$ref: #/$defs/Speed}, {type: null}], description: How speed is measured, and the engine''s settings.}'
   trust_remote_code: '{anyOf: [{type: boolean}, {type: null}], description: Lets a model, or a Hub user''s `evaluate` module, run its code. Default: false.}'

@@ -1,6 +1,6 @@
 """What the earlier stages left in the run folder about each variant on each machine."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from evalkit.models.shape import Shape
 from evalkit.run import TABLES, Run
 from evalkit.run.attempts import stored_attempts
 from evalkit.run.findings import StoredFindings
-from evalkit.run.manifest import Hardware
+from evalkit.run.manifest import Hardware, ModelEntry
 from evalkit.runtimes.runtime import runtime_of
 from evalkit.stages.cost.capacity.engines import ContextLimit, Service, TimedSettings
 from evalkit.stages.cost.capacity.fitting import fit_server, fit_steps, refused_from
@@ -23,6 +23,7 @@ from evalkit.stages.cost.capacity.load_tests import LOAD_TESTS, LoadTestResult, 
 from evalkit.stages.cost.capacity.served import Served, corrected, served_by, timings_key
 from evalkit.study import Study, Variant
 
+DEFAULT_PRECISION = "q8_0"  # under llama.cpp, where neither a variant nor an offer names one
 _REQUEST_COLUMNS = ["scenario", "round", "threads", "status", "input_tokens", "output_tokens", "latency_ms"]
 
 
@@ -50,6 +51,7 @@ class MeasuredBuild:
     launched: bool = False  # a server that evalkit started on this very machine
     served: tuple[Served, ...] = field(default=(), repr=False)  # `service` has their correction
     timed_service: Service | None = field(default=None, repr=False)  # without it
+    published_precision: str = ""  # of a checkpoint that is quantized already
 
     @property
     def broken(self) -> bool:
@@ -146,6 +148,37 @@ def cut_context(
     return context._replace(tokens=min(context.tokens, max(limit, timed_tokens)))
 
 
+def unbuilt(
+    study: Study, variant: Variant, shape: Shape | None, size_bytes: int | None, limit: int | None
+) -> MeasuredBuild:
+    """On no machine. A config that lacks a dimension says nothing of size or speed."""
+    if variant.remote or not (shape and shape.parameters > 0 and shape.layers > 0 and shape.context > 0):
+        shape = None
+    uncut = context_of(study, variant, shape)
+    context = cut_context(variant, uncut, limit)
+    return MeasuredBuild(
+        variant, "", context, shape, size_bytes, uncut_context=None if context == uncut else uncut
+    )
+
+
+def on_llama_cpp(precision: str, model: str | None) -> Variant:
+    return Variant.model_validate({"precision": precision, "runtime": "llama.cpp"}).model_copy(
+        update={"model": model}
+    )
+
+
+def _of_configs(study: Study, run: Run) -> list[MeasuredBuild]:
+    """Those of `evalkit estimate`."""
+    limit, builds = stored_demand(study, run, True).outlier_limit, []
+    for variant in study.variants or ([on_llama_cpp(DEFAULT_PRECISION, study.model)] if study.model else []):
+        model = run.info.models.get(variant.model or study.model or "") or ModelEntry()
+        shape = Shape(**model.shape) if model.shape else None
+        size_bytes = model.size_bytes if variant.precision in (None, model.precision) else None
+        build = unbuilt(study, variant, shape, size_bytes, limit)
+        builds.append(replace(build, published_precision=model.precision))
+    return builds
+
+
 def generates(builds: list[MeasuredBuild]) -> bool:
     """Whether requests have answers. A variant whose model could not be read has no say."""
     known = [build for build in builds if build.shape or build.settings.task or build.variant.remote]
@@ -163,6 +196,8 @@ def _cells(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 def read_builds(study: Study, run: Run) -> list[MeasuredBuild]:
     """Each variant on each machine, with a model of its speed fitted to the timed steps."""
+    if run.info.estimated:
+        return _of_configs(study, run)
     info, findings, variants, speed = run.info, StoredFindings(run), run.table("variants"), run.table("speed")
     engines, steps, requests = map(run.records, ("engines", "steps", "requests"))
     requests = requests if len(requests) else pd.DataFrame(columns=_REQUEST_COLUMNS)

@@ -274,14 +274,21 @@ class Service(NamedTuple):
         return self._replace(likely=likely, slow=slow, fast=fast)
 
 
+def token_times_s(engine: Engine, stream: RequestStream) -> tuple[Floats, Floats]:
+    """When each request gets its first token and its last. All must fit its context."""
+    if not (uneven := engine.unevenness):
+        return engine.replay(stream)
+    first_s, done_s = engine.replay(stream._replace(arrival_s=uneven.to_steady(stream.arrival_s)))
+    return uneven.to_real(first_s), uneven.to_real(done_s)
+
+
 def latencies_ms(engine: Engine, stream: RequestStream) -> dict[str, Floats]:
     """Each of MEASURES for each counted request that the engine serves."""
     stream = engine.context.served(stream)
-    if uneven := engine.unevenness:
-        ends_s = engine.replay(stream._replace(arrival_s=uneven.to_steady(stream.arrival_s)))
-        first_s, done_s = map(uneven.to_real, ends_s)
-    else:
-        first_s, done_s = engine.replay(stream)
+    return latencies_between(stream, *token_times_s(engine, stream))
+
+
+def latencies_between(stream: RequestStream, first_s: Floats, done_s: Floats) -> dict[str, Floats]:
     later_tokens = np.where(stream.output_tokens > 1, stream.output_tokens - 1, np.nan)
     seconds = (first_s - stream.arrival_s, (done_s - first_s) / later_tokens, done_s - stream.arrival_s)
     return {name: 1000 * values[stream.counted] for name, values in zip(MEASURES, seconds, strict=True)}

@@ -11,7 +11,7 @@ from evalkit.models.shape import Shape
 from evalkit.run.manifest import Hardware
 from evalkit.runtimes.runtime import runtime_of
 from evalkit.stages.cost.capacity.builds import MeasuredBuild
-from evalkit.stages.cost.capacity.hardware import find_gpu
+from evalkit.stages.cost.capacity.gpus import find_gpu
 from evalkit.study import Offer
 from evalkit.study.workload import Speed
 
@@ -54,17 +54,23 @@ def _offloaded(shape: Shape, gpu_layers: int) -> _Share:
 
 
 def fit_memory(
-    build: MeasuredBuild, offer: Offer, speed: Speed, longest_tokens: int, measured_here: bool
+    build: MeasuredBuild,
+    offer: Offer,
+    speed: Speed,
+    longest_tokens: int,
+    measured_here: bool,
+    gpus: int = 1,
+    slots: int | None = None,
 ) -> MemoryFit | None:
     """Room for the longest request in every slot. None where the model's size is unknown.
 
-    The slots are those that were measured, or would be. Elsewhere, unless the study sets them, they are as
-    many of those as fit. With `gpu_layers`, it is the GPU's or the host's part, whichever is tighter.
+    Unless given, the slots are those that were measured, or would be. Elsewhere, unless the study sets them, they
+    are as many of those as fit. With `gpu_layers`, it is the GPU's or the host's part, whichever is tighter.
     """
     if build.shape is None or not build.weights_bytes:
         return None
     on_gpu, layers = build.on_gpu if measured_here else offer.has_gpu, build.variant.gpu_layers
-    fit = partial(_fit, build, build.shape, offer, speed, longest_tokens, measured_here)
+    fit = partial(_fit, build, build.shape, offer, speed, longest_tokens, measured_here, gpus, slots)
     # A projection to another GPU is of the whole model, and Metal has one memory for both parts.
     as_it_is = measured_here or offer.capacity_rps or offer.llama_bench
     if not (layers and on_gpu and as_it_is) or (build.settings.device or build.variant.device) == "metal":
@@ -87,11 +93,13 @@ def _fit(
     speed: Speed,
     longest_tokens: int,
     measured_here: bool,
+    gpus: int,
+    wanted_slots: int | None,
     on_gpu: bool,
     share: _Share,
 ) -> MemoryFit:
     variant, settings = build.variant, build.settings
-    available = _available_bytes(offer, build, on_gpu, measured_here)
+    available = _available_bytes(offer, build, on_gpu, measured_here) * (gpus if on_gpu else 1)
 
     def estimate(context: int, slots: int, prompt_cache: bool = variant.prompt_cache) -> int:
         weights, kv_cache, workspace, _ = runtime_of(variant).memory(
@@ -102,7 +110,7 @@ def _fit(
             kv_cache=variant.kv_cache,
             weights_bytes=build.size_bytes,
         )
-        return round(share.weights * weights + share.kv_cache * kv_cache + workspace)
+        return round(share.weights * weights + share.kv_cache * kv_cache + gpus * workspace)
 
     slots = settings.slots or speed.slots or shape.kind.slots
     planned = build.context.tokens if speed.context else slot_context([longest_tokens], build.context.tokens)
@@ -126,6 +134,7 @@ def _fit(
         most_context = bisect_right(contexts, available, key=lambda tokens: needed(tokens, 1))
         if not (measured_here or speed.slots):
             slots = max(1, min(slots, most_slots))
+    slots = wanted_slots or slots
     measured = measured_here and np.isfinite(peak) and context == timed_context
     return MemoryFit(
         needed(context, slots),

@@ -1,34 +1,35 @@
-"""Speed on hardware that was not run on. Whatever comes from here is labelled `estimated`."""
+"""llama.cpp's speed on hardware that was not run on. Whatever comes from here is labelled `estimated`."""
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from evalkit.core import scheduler
 from evalkit.models.shape import Shape
+from evalkit.runtimes.llamacpp.server import MICRO_BATCH
+from evalkit.stages.cost.capacity.calibration import calibration
 from evalkit.stages.cost.capacity.engines import ContextLimit, Floats, Service, StepEngine
-from evalkit.stages.cost.capacity.fitting import one_stream
-from evalkit.stages.cost.capacity.hardware import Gpu
+from evalkit.stages.cost.capacity.gpus import Gpu
+from evalkit.stages.cost.capacity.step_costs import StepCosts, attention_flops, unusual_model, widening
 from evalkit.stages.cost.wording import capacity as say
+from evalkit.stages.cost.wording import estimates
 from evalkit.study import Offer
 
-_WIDER_PER_DECADE = 1.5  # of model size outside the calibration; a judgement, as are the next two
-_WIDER_FOR_ENCODERS = 1.5
+_STEP_TOKENS = 2048  # llama-server's default
+# Judgements.
+_WIDER_IN_A_BATCH = 2.0  # for what each further answer adds to a step
 _OTHER_CPU = 1.5  # how much faster or slower another model of core may be
+_UNTIMED_CPU = 2.5  # the same, where none was timed
+_VCPU_BYTES_PER_S, _VCPU_FLOPS = 8e9, 70e9  # what one vCPU reaches, by docs/benchmarks.md
+_CORES_SCALE = 0.85  # the power of their number
+_USABLE_BANDWIDTH = 0.6
 
 
-class Calibration(NamedTuple):
-    """Seconds for a token: `weights` on the terms, times between `fast` and `slow` 95 times in 100."""
-
-    weights: tuple[float, float]
-    fast: float
-    slow: float
-
-
-def decode_terms(gpu: Gpu, weights_bytes: float, layers: int) -> Floats:
-    return np.array([weights_bytes / (gpu.bandwidth_gb_per_s * 1e9), layers])
+def decode_terms(gpu: Gpu, weights_bytes: float, layers: int, gpus: int = 1) -> Floats:
+    """Split by layers, the GPUs take turns."""
+    return np.array([weights_bytes / (gpu.bandwidth_gb_per_s * 1e9), layers, gpus - 1])
 
 
 def prefill_terms(gpu: Gpu, parameters: float, layers: int) -> Floats:
@@ -36,35 +37,59 @@ def prefill_terms(gpu: Gpu, parameters: float, layers: int) -> Floats:
     return np.array([2 * parameters / (gpu.tflops * 1e12), layers])
 
 
-# Fitted to published llama-bench results for Llama 2 7B and Llama 3 8B and 70B; the ranges are those of the
-# errors with each GPU left out in turn. benchmarks/gpu_projection.py refits them, and so does a test.
-DECODE = Calibration((1.123, 6.075e-5), 0.735, 1.644)
-PREFILL = Calibration((1.740, 1.111e-6), 0.674, 2.347)
-CALIBRATED_PARAMETERS = (6.7e9, 70.6e9)
+def _engine(costs: StepCosts, context: ContextLimit, slots: int) -> StepEngine:
+    policy = scheduler.CONTINUOUS if context.generates else scheduler.PACKED
+    return costs.engine(context, slots, _STEP_TOKENS, policy)
 
 
-def project_gpu(gpu: Gpu, shape: Shape, weights_bytes: int, context: ContextLimit, slots: int) -> Service:
-    """From one slow stream to ideal batching over `slots`. The likely figure is for one stream."""
-    token_s = float(decode_terms(gpu, weights_bytes, shape.layers) @ DECODE.weights)
-    prompt_token_s = float(prefill_terms(gpu, shape.parameters, shape.layers) @ PREFILL.weights)
-    least, most = CALIBRATED_PARAMETERS
-    decades = max(math.log10(least / shape.parameters), math.log10(shape.parameters / most), 0)
-    wider = _WIDER_PER_DECADE**decades * (1 if context.generates else _WIDER_FOR_ENCODERS)
-    cache_bytes = 4 * shape.layers * shape.kv_heads * shape.head_dim  # for a token: keys and values in f16
+def project_gpu(
+    gpu: Gpu, shape: Shape, weights_bytes: int, context: ContextLimit, slots: int, gpus: int = 1
+) -> Service:
+    decode, prefill = calibration("llama.cpp decode"), calibration("llama.cpp prefill")
 
-    def engine(decode: float, prefill: float) -> StepEngine:
-        # However short a prompt is, it takes a pass over the weights, as one token of an answer does.
-        stream = one_stream(context, token_s * decode, prompt_token_s * prefill, token_s * decode)
-        return replace(stream, decode_depth_s=decode * cache_bytes / (gpu.bandwidth_gb_per_s * 1e9))
+    def step_s(tokens: float) -> float:
+        read_bytes = weights_bytes * shape.parameters_read(tokens) / shape.parameters
+        return float(decode_terms(gpu, read_bytes, shape.layers, gpus) @ decode.weights)
 
-    fast = engine(DECODE.fast / wider, PREFILL.fast / wider)
-    compute_s = np.arange(slots + 1) * prompt_token_s * PREFILL.fast / wider
-    batched = replace(fast, decode_s=np.maximum(fast.decode_s[1], compute_s))
-    notes = [say.projected_to_gpu(slots)]
-    if decades:
-        notes.append(say.outside_calibration(shape.parameters))
-    slow = engine(DECODE.slow * wider, PREFILL.slow * wider)
-    return Service(engine(1, 1), slow, batched, "estimated", notes=tuple(notes))
+    token_s = float(prefill_terms(gpu, shape.parameters_read(1), shape.layers) @ prefill.weights)
+    experts_s = (step_s(MICRO_BATCH) - step_s(1)) / MICRO_BATCH  # each micro-batch reads them all again
+    depth_s = float(prefill_terms(gpu, attention_flops(shape) / 2, 0) @ prefill.weights)
+    cache_s = float(decode_terms(gpu, shape.kv_cache_bytes(1, 16), 0) @ decode.weights)
+    costs, unusual = StepCosts(step_s, token_s + experts_s, token_s, depth_s, cache_s), unusual_model(shape)
+    engines, wider = [], widening(unusual)
+    ends = decode.factors(gpu.name, wider), prefill.factors(gpu.name, wider)
+    for answers, prompts, batch in zip(*ends, (1, _WIDER_IN_A_BATCH, 1 / _WIDER_IN_A_BATCH), strict=True):
+        own = costs.slowed(answers, prompts)
+        engines.append(_engine(own._replace(answer_token=own.answer_token * batch), context, slots))
+    reasons = [*unusual, *[estimates.ONE_STREAM] * (slots > 1)]
+    notes = (estimates.outside(reasons),) * bool(reasons)
+    return Service(engines[0], engines[1], engines[2], "estimated", notes=notes)
+
+
+def guess_cpu(offer: Offer, shape: Shape, weights_bytes: int, context: ContextLimit, slots: int) -> Service:
+    """Where there are no timings to scale: each step reads the weights, and each token multiplies by them."""
+    stated = offer.bandwidth_bytes_per_s
+    vcpus = offer.vcpus or round((stated or 0) / _VCPU_BYTES_PER_S) or 1
+    cores = vcpus**_CORES_SCALE
+    bytes_per_s = min(_USABLE_BANDWIDTH * stated, 2 * _VCPU_BYTES_PER_S * vcpus) if stated else 0
+    bytes_per_s, flops = bytes_per_s or _VCPU_BYTES_PER_S * cores, _VCPU_FLOPS * cores
+    token_s = 2 * shape.parameters_read(1) / flops
+    costs = StepCosts(
+        lambda tokens: max(
+            weights_bytes * shape.parameters_read(tokens) / shape.parameters / bytes_per_s - token_s, 0
+        ),
+        token_s,
+        token_s,
+        3 * attention_flops(shape) / flops,
+        shape.kv_cache_bytes(1, 16) / bytes_per_s + 3 * attention_flops(shape) / flops,
+    )
+    engine, note = (
+        _engine(costs, context, slots),
+        estimates.from_bandwidth(vcpus, stated or bytes_per_s, bool(stated)),
+    )
+    return Service(
+        engine, engine.slowed(_UNTIMED_CPU), engine.slowed(1 / _UNTIMED_CPU), "estimated", notes=(note,)
+    )
 
 
 def _time_ratio(rates: pd.Series, threads: float, cores: float) -> float:

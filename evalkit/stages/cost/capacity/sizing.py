@@ -19,7 +19,17 @@ from evalkit.stages.cost.capacity.traffic import Traffic
 
 # Requests in one simulation. An estimate's own error dwarfs the noise of a short one.
 SIMULATED_REQUESTS = {"simulated": 8000, "estimated": 1000}
+_FEW_SLOTS = 64
 _MOST_EXTRA = 256  # times the replicas that the load alone needs: past this, a target is out of reach
+
+
+class Scaling(NamedTuple):
+    """How a fleet follows its load. Spares are not counted."""
+
+    machines: float  # billed, on average
+    least: int
+    aim_rps: float  # for each machine: at more, another is started
+    latency_ms: Percentiles  # where it is furthest behind
 
 
 class Fleet(NamedTuple):
@@ -28,6 +38,12 @@ class Fleet(NamedTuple):
     demand: float  # machines that the peak needs, before rounding up
     machine_rps: float  # what one machine sustains
     meets_target: bool
+    scaling: Scaling | None = None
+
+    @property
+    def mean_machines(self) -> float:
+        """That are up, spares included."""
+        return self.machines + (self.scaling.machines - whole(self.demand) if self.scaling else 0)
 
     def job_s(self, traffic: Traffic, cold_start_s: float) -> float:
         """How long a bulk job takes, from the start of its machines."""
@@ -62,15 +78,25 @@ def saturated_rps(engine: Engine, traffic: Traffic) -> float:
     if ("saturated", engine) not in memo:
         stream = _endless_queue(engine, traffic)
         done_s = engine.replay(engine.context.served(stream))[1]
-        memo["saturated", engine] = len(stream.arrival_s) / done_s.max() if done_s.any() else np.nan
+        memo["saturated", engine] = len(stream.arrival_s) / _time_for_all_s(done_s, engine.slots)
     return memo["saturated", engine]
+
+
+def _time_for_all_s(done_s: Floats, slots: int) -> float:
+    """Where there are few waves of a full batch, the first and the last would count for too much."""
+    if not done_s.any():
+        return np.nan
+    if slots <= _FEW_SLOTS or len(done_s) < 6 * slots:
+        return float(done_s.max())
+    steady_s = np.sort(done_s)[slots - 1 : -slots]
+    return float(np.ptp(steady_s) * len(done_s) / (len(steady_s) - 1))
 
 
 def _endless_queue(engine: Engine, traffic: Traffic) -> RequestStream:
     """In a shuffled order, as for one of many replicas: its cache gains only by what many requests share."""
-    count = max(2000, 100 * engine.slots)
+    count = max(2000, (100 if engine.slots <= _FEW_SLOTS else 16) * engine.slots)
     stream = traffic.lengths.stream(np.zeros(count), traffic.lengths.spread_rows(count))
-    if isinstance(engine, StepEngine) and engine.prompt_cache:
+    if engine.slots > _FEW_SLOTS or (isinstance(engine, StepEngine) and engine.prompt_cache):
         # Answers of one length that start together would end together, and give each request its pick of the slots.
         first = stream.output_tokens[: engine.slots]
         first -= first * np.arange(engine.slots) // engine.slots
@@ -105,16 +131,37 @@ def worst_latency(engine: Engine, traffic: Traffic, replicas: int, size: int) ->
     return worst([period_latency(engine, traffic, replicas, size, period) for period in periods])
 
 
+def _meets(engine: Engine, traffic: Traffic, targets: Percentiles, replicas: int, size: int) -> bool:
+    return not any(
+        misses(period_latency(engine, traffic, replicas, size, period), targets)
+        for period in traffic.streams(replicas, size)
+    )
+
+
+def highest_load_rps(
+    engine: Engine, traffic: Traffic, targets: Percentiles, allowed_rps: float, size: int
+) -> float | None:
+    """On one replica of the fleet that this traffic needs, to within a tenth; None if no fleet meets the targets."""
+    if not (
+        replicas := fewest_replicas(engine, traffic, targets, whole(traffic.peak_rps / allowed_rps), size)
+    ):
+        return None
+    today_rps = low = traffic.peak_rps / replicas
+    tried = high = min(allowed_rps, traffic.peak_rps / (replicas - 1 + 1e-6))
+    while high > 1.1 * low:
+        meets = not targets or _meets(engine, traffic.scaled(tried / today_rps), targets, replicas, size)
+        low, high = (tried, high) if meets else (low, tried)
+        tried = math.sqrt(low * high)
+    return low
+
+
 def fewest_replicas(
     engine: Engine, traffic: Traffic, targets: Percentiles, least: int, size: int
 ) -> int | None:
     """The fewest, from `least` up, that meet the targets in every period; None if no number does."""
 
     def meets(replicas: int) -> bool:
-        return not any(
-            misses(period_latency(engine, traffic, replicas, size, period), targets)
-            for period in traffic.streams(replicas, size)
-        )
+        return _meets(engine, traffic, targets, replicas, size)
 
     if not targets:
         return least

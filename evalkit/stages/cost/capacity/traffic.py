@@ -232,16 +232,46 @@ class Traffic:
             return self.periods.duration_s
         return None if self.time_s is None else float(self.time_s[-1] - self.time_s[0])
 
-    def window_rps(self, window_s: float) -> Floats:
-        """The rate in each window of its log, or in each period if those are longer."""
-        memo, key = self.lengths.memo, ("windows", window_s)
+    def window_rps(self, window_s: float, exactly: bool = False) -> Floats:
+        """The rate in each window of its log, or unless `exactly` in each period if those are longer."""
+        memo, key = self.lengths.memo, ("windows", window_s, exactly)
         if key not in memo and self.periods:
-            window_s = max(window_s, self.periods.usual_s)
+            window_s = window_s if exactly else max(window_s, self.periods.usual_s)
             edges_s = np.arange(math.ceil(self.periods.duration_s / window_s) + 1) * window_s
             memo[key] = np.diff(self.periods.before(edges_s)) / window_s
         elif key not in memo and self.time_s is not None:
             memo[key] = np.bincount((self.time_s // window_s).astype(int)) / window_s
         return memo[key] * self.scale
+
+    def work_rps(self, window_s: float) -> Floats:
+        """`window_rps`, in requests of the mean size."""
+        memo, key = self.lengths.memo, ("work", window_s)
+        if self.time_s is None:
+            return self.window_rps(window_s, exactly=True)
+        if key not in memo:
+            work = np.diff(_work_before(self.lengths))
+            memo[key] = np.bincount((self.time_s // window_s).astype(int), work / work.mean()) / window_s
+        return memo[key] * self.scale
+
+    def share_of_one(self, start_s: float, window_s: float, replicas: Floats) -> RequestStream:
+        """What one replica sees of its log from `start_s` on, among so many in each window."""
+        rng, first = np.random.default_rng(self.seed), round(start_s / window_s)
+        fewest = float(replicas.min())
+        growth = self.scale * min(fewest, _MOST_DEALT) / fewest
+        if self.time_s is None:
+            rates = (
+                self.window_rps(window_s, exactly=True)[first : first + len(replicas)] * growth / self.scale
+            )
+            windows = np.repeat(np.arange(len(rates)), rng.poisson(rates * window_s))
+            arrival_s = np.sort(start_s + (windows + rng.random(len(windows))) * window_s)
+            rows = self.lengths.spread_rows(len(arrival_s))
+        else:
+            ends = np.searchsorted(self.time_s, [start_s, start_s + len(replicas) * window_s])
+            arrival_s, rows = _grown(self.time_s, range(*ends), growth, rng)
+        chances = self.scale / growth / replicas[((arrival_s - start_s) // window_s).astype(int)]
+        in_turn = np.diff(np.ceil(np.cumsum(chances) - 1e-9), prepend=0) > 0
+        mine = rng.random(len(rows)) < chances if self.routing == "random" else in_turn
+        return self.lengths.stream(arrival_s[mine], rows[mine], copies=_repeated(rows)[mine])
 
     def after_silence(self, longer_than_s: float) -> Ints:
         """The places among `fleet_arrivals_s` of the requests that end so long a gap, and of the first."""

@@ -17,6 +17,7 @@ from evalkit.run.decision import GATES
 from evalkit.stages.cost.capacity.sizing import saturated_rps
 from evalkit.stages.cost.decision import gates
 from evalkit.stages.cost.decision.outcomes import Outcome, size_fleet
+from evalkit.stages.cost.pricing.listings import offer_key
 from evalkit.stages.cost.wording import advice as say
 from evalkit.study import Study, build_study, parse_overrides
 
@@ -50,13 +51,7 @@ _NO_REMEDY = _Remedy(NOTHING, {})
 
 
 def _place(outcome: Outcome) -> str | None:
-    """The key of the candidate's offer in the study. A name with a dot in it cannot be part of a dotted key."""
-    study, name = outcome.study, outcome.candidate.offer.name
-    places = {
-        offer.name: f"offers.{index if set(offer.name) & set('.=') else offer.name}"
-        for index, offer in enumerate(study.offers)
-    }
-    return (places | {study.machine.name: "machine"}).get(name)
+    return offer_key(outcome.study, outcome.candidate.offer.name)
 
 
 def _with_settings(outcome: Outcome, changes: dict[str, Any]) -> Study:
@@ -136,7 +131,13 @@ def _latency(outcome: Outcome) -> _Remedy:
 
     def works(settings: Settings) -> bool:
         tried = _changed(outcome, settings)
-        return not _objects(tried, "latency") and not (tried.fleet and tried.fleet.serving > most)
+        if _objects(tried, "latency"):
+            return False
+        if (
+            tried.candidate.evidence == "estimated"
+        ):  # which has no objection while its fast end meets the target
+            return not tried.fleet or tried.fleet.meets_target
+        return not (tried.fleet and tried.fleet.serving > most)
 
     targets = {
         f"slo.{measure.removesuffix('_ms')}_p{percent}": ms / 1000
@@ -181,7 +182,8 @@ def _errors(outcome: Outcome) -> _Remedy:
 
 def _memory(outcome: Outcome) -> _Remedy:
     candidate, place = outcome.candidate, _place(outcome)
-    assert candidate.memory and candidate.build
+    if not (candidate.memory and candidate.build) or candidate.gpus_per_replica > 1:
+        return _NO_REMEDY
     on_gpu = candidate.build.on_gpu if candidate.measured_here else candidate.offer.has_gpu
     sizes = _above(_SIZES, parse_bytes, candidate.memory.needed_bytes)[:1]
     settings = (
@@ -192,7 +194,8 @@ def _memory(outcome: Outcome) -> _Remedy:
 
 def _availability(outcome: Outcome) -> _Remedy:
     if outcome.candidate.pricing.interruptible and not outcome.traffic.bulk:
-        return _Remedy(say.no_spot(outcome.candidate.offer.name), {f"{_place(outcome)}.spot": "false"}, False)
+        settings = {f"{place}.spot": "false"} if (place := _place(outcome)) else {}
+        return _Remedy(say.no_spot(outcome.candidate.offer.name), settings, False)
     longer = _above(_DURATIONS, parse_duration_s, outcome.study.availability.recovery_s or 0)
     return _raise(_raised(outcome, "availability", "availability.recovery", longer))
 

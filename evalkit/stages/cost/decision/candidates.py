@@ -1,11 +1,9 @@
 """Which variants go with which offers, and all that is known of each pair whatever the traffic's rate."""
 
-import json
 import re
-import shlex
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -13,22 +11,27 @@ from evalkit.core.findings import NOTHING, Finding
 from evalkit.core.stats import UNKNOWN, Interval
 from evalkit.inputs.demand import Demand
 from evalkit.inputs.llama_bench import LlamaBench
-from evalkit.run import Manifest
-from evalkit.runtimes.runtime import runtime_of
-from evalkit.stages.cost.capacity.builds import MeasuredBuild
-from evalkit.stages.cost.capacity.engines import MEASURES, PERCENTILES, ContextLimit, Service, StepEngine
+from evalkit.inputs.vllm_bench import BenchResult
+from evalkit.models.shape import Shape
+from evalkit.stages.cost.capacity.benched import fit_vllm_bench
+from evalkit.stages.cost.capacity.builds import DEFAULT_PRECISION, MeasuredBuild, on_llama_cpp
+from evalkit.stages.cost.capacity.engines import MEASURES, PERCENTILES, ContextLimit, Service
+from evalkit.stages.cost.capacity.estimates import Estimate, of_a_variant, under_vllm, vllm_precision
 from evalkit.stages.cost.capacity.fitting import fit_llama_bench
-from evalkit.stages.cost.capacity.hardware import Mismatch, gpu_of, mismatch
+from evalkit.stages.cost.capacity.gpus import gpu_of
+from evalkit.stages.cost.capacity.hardware import Mismatch, mismatch
 from evalkit.stages.cost.capacity.memory import MemoryFit, fit_memory
-from evalkit.stages.cost.capacity.projection import project_cpu, project_gpu
 from evalkit.stages.cost.capacity.served import Served
 from evalkit.stages.cost.capacity.traffic import Traffic
+from evalkit.stages.cost.capacity.vllm import VllmReplica
 from evalkit.stages.cost.decision.modes import wrong_mode
 from evalkit.stages.cost.pricing import BilledTokens, Pricing, pricing_of
 from evalkit.stages.cost.pricing.listings import Offers, price_note
+from evalkit.stages.cost.wording import estimates
 from evalkit.stages.cost.wording import gates as say
 from evalkit.stages.cost.wording.caveats import declared_speed_unused
 from evalkit.study import Offer, Study
+from evalkit.study.offers import LLAMA_CPP, VLLM, VLLM_PRECISIONS
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +54,16 @@ class Candidate:
     notes: tuple[Finding, ...] = ()
     wrong_mode: Finding = NOTHING  # why a hosted API cannot do this kind of work
     command: str = ""  # that would measure an estimated one
+    estimate: Estimate | None = field(default=None, repr=False)
+    published_precision: str = ""  # of the study's model, where that is quantized already
+
+    @property
+    def gpus_per_replica(self) -> int:
+        if self.estimate:
+            return max(self.estimate.gpus, 1)
+        if self.build and self.measured_here and not self.build.variant.remote:
+            return self.build.variant.gpus_per_replica
+        return self.offer.gpus_per_replica or (self.offer.gpus if self.offer.vllm_bench else 1)
 
     @property
     def variant(self) -> str | None:
@@ -91,40 +104,72 @@ def _hosted(candidate: Candidate, build: MeasuredBuild, demand: Demand) -> Candi
     return replace(candidate, service=None, timed_ms=timed_ms, usage=usage)
 
 
-def _projected(build: MeasuredBuild, offer: Offer, memory: MemoryFit | None) -> Service | Finding:
-    """The variant's speed on hardware that it was not run on, or why there is no estimate."""
-    if not (build.shape and build.weights_bytes and memory):
-        return say.SIZE_UNKNOWN
-    if memory.most_slots == 0:
-        return say.FITS_NO_DEVICE
-    if offer.has_gpu:
-        if not (gpu := gpu_of(offer)):
-            return say.gpu_unknown(offer.gpu)
-        if not runtime_of(build.variant).projects_to_gpus:
-            return say.NOT_PROJECTED
-        return project_gpu(gpu, build.shape, build.weights_bytes, build.context, int(memory.most_slots))
-    if build.service and isinstance(engine := build.service.likely, StepEngine) and not build.on_gpu:
-        sweep = build.thread_sweep
-        if service := project_cpu(offer, engine, sweep, build.threads, build.weights_bytes, memory.slots):
-            return service._replace(longest_tokens=build.service.longest_tokens)
-    return say.NO_THREAD_SWEEP
-
-
 def _benched(bench: LlamaBench, build: MeasuredBuild | None, context: ContextLimit) -> Service | Finding:
     if build and build.shape and not 0.8 < bench.parameters / build.shape.parameters < 1.25:
         return say.benched_another_model(bench.parameters, build.shape.parameters)
     return fit_llama_bench(bench, context)
 
 
-def _service(candidate: Candidate, offers: Offers) -> Service | Finding:
+def _cannot_be_its_own(offer: Offer, benched: str, shape: Shape) -> Finding:
+    """Where the size in the benchmark's model name, or the offer's memory, rules out that it is of this model."""
+    sizes = [float(each) * 1e9 for each in re.findall(r"(?i)(?<![a-z\d.])(\d+(?:\.\d+)?)b(?![a-z])", benched)]
+    if sizes and not any(0.75 < size / shape.parameters < 1.33 for size in sizes):
+        return estimates.benched_another_size(benched, shape.parameters)
+    if gpu := gpu_of(offer):
+        replica = VllmReplica(shape, offer.precision or "int4", gpu, offer.gpus_per_replica or offer.gpus)
+        if replica.weights_bytes > replica.room_bytes:
+            return estimates.benched_elsewhere(replica.weights_bytes, replica.room_bytes)
+    return NOTHING
+
+
+def _vllm_benched(
+    candidate: Candidate, results: list[BenchResult], study: Study, shape: Shape | None
+) -> Service | Finding:
+    failed, done = sum(each.failed for each in results), sum(each.completed for each in results)
+    if failed > study.slo.error_rate * (failed + done):
+        return say.failed_in_bench(failed, failed + done)
+    service = fit_vllm_bench(results, candidate.context)
+    theirs, ours = (PurePosixPath(name or "").name for name in (results[0].model_id, study.model))
+    if shape and (why := _cannot_be_its_own(candidate.offer, theirs, shape)):
+        return why
+    if theirs and ours and ours.lower() not in theirs.lower():
+        return service._replace(notes=(estimates.benched_another_name(theirs, ours), *service.notes))
+    return service
+
+
+def _service(
+    candidate: Candidate, offers: Offers, study: Study, model: MeasuredBuild | None
+) -> Service | Finding:
+    """Where it is not estimated."""
     offer, build = candidate.offer, candidate.build
     if offer.llama_bench:
         return _benched(offers.benches[offer.name], build, candidate.context)
     if build and candidate.measured_here:
         return say.did_not_run(build.error) if build.error else build.service or say.SPEED_UNMEASURED
-    if build and not offer.capacity_rps and (offer.has_gpu or offer.vcpus):
-        return _projected(build, offer, candidate.memory)
+    if offer.vllm_bench:
+        return _vllm_benched(
+            candidate, offers.vllm_benches[offer.name], study, model.shape if model else None
+        )
     return say.SPEED_UNMEASURED
+
+
+def _estimates(
+    candidate: Candidate, model: MeasuredBuild | None, traffic: Traffic
+) -> list[Estimate] | Finding | None:
+    """None where its speed is known in another way, or its hardware is not."""
+    offer, build = candidate.offer, candidate.build
+    described = offer.has_gpu or offer.vcpus or offer.bandwidth_bytes_per_s
+    if candidate.measured_here or _has_a_speed(offer) or not described:
+        return None
+    if build:
+        return of_a_variant(build, offer, traffic)
+    if offer.served_by != VLLM:
+        return None
+    return (
+        under_vllm(offer, model.shape, candidate.context, traffic)
+        if model and model.shape
+        else say.SIZE_UNKNOWN
+    )
 
 
 def _usable(candidate: Candidate) -> float:
@@ -136,34 +181,62 @@ def _usable(candidate: Candidate) -> float:
     return share * (offer.cpu_baseline or 1.0)
 
 
-def _candidate(
-    offer: Offer, build: MeasuredBuild | None, here: bool, offers: Offers, traffic: Traffic
-) -> Candidate:
-    """`here` says that the build was measured on this very offer."""
-    notes = list(filter(None, [price_note(offer)]))
-    ran = bool(build and here and not build.variant.remote)
-    if build and ran and build.service and (offer.capacity_rps or offer.llama_bench):
-        offer = offer.model_copy(update={"capacity_rps": None, "llama_bench": None})
+def _options(
+    offer: Offer,
+    build: MeasuredBuild | None,
+    here: bool,
+    model: MeasuredBuild | None,
+    offers: Offers,
+    traffic: Traffic,
+) -> list[Candidate]:
+    """One, or one for each split that could serve. `here` says that the build was measured on this very offer."""
+    notes, study = list(filter(None, [price_note(offer)])), traffic.demand.study
+    if build and here and not build.variant.remote and build.service and _has_a_speed(offer):
+        offer = offer.model_copy(update={"capacity_rps": None, "llama_bench": None, "vllm_bench": None})
         notes.append(declared_speed_unused(offer.name))
     variant = build.variant.name if build else offer.variant
-    name = f"{variant}@{offer.name}" if variant else offer.name
+    label = variant or offer.precision
     traffic, context = traffic.of(variant), build.context if build else ContextLimit()
     hosted = pricing_of(offer).hosted
     if build and build.uncut_context and hosted:  # a hosted API has no slots to size
         context = build.uncut_context
+    elif not build and model and offer.served_by == VLLM:  # nor has a paged cache
+        context = model.uncut_context or model.context
     context = context._replace(
         input_tokens=offer.max_input_tokens or context.input_tokens,
         output_tokens=offer.max_output_tokens or context.output_tokens,
     )
-    candidate = Candidate(name, offer, build, here, context, notes=tuple(notes))
+    name = f"{label}@{offer.name}" if label else offer.name
+    published = model.published_precision if model else ""
+    candidate = Candidate(
+        name, offer, build, here, context, notes=tuple(notes), published_precision=published
+    )
     if build and not hosted:
         longest = traffic.lengths.served(context).longest_tokens
-        memory = fit_memory(build, offer, traffic.demand.study.speed_of(build.variant), longest, here)
+        memory = fit_memory(
+            build, offer, study.speed_of(build.variant), longest, here, candidate.gpus_per_replica
+        )
         candidate = replace(candidate, memory=memory, mismatch=mismatch(build, offer) if here else None)
+    if isinstance(found := _estimates(candidate, model, traffic), list):
+        return [
+            _with_speed(replace(candidate, memory=each.memory, estimate=each), each.service, traffic)
+            for each in found
+        ]
+    return [_with_speed(candidate, found or _service(candidate, offers, study, model), traffic)]
 
-    service = _service(candidate, offers)
+
+def _replicas_per_machine(candidate: Candidate) -> int:
+    offer, build = candidate.offer, candidate.build
+    ran = build and candidate.measured_here and not build.variant.remote
+    if candidate.estimate or offer.vllm_bench or (build and ran and build.on_gpu) or offer.gpus_per_replica:
+        return max(offer.gpus // candidate.gpus_per_replica, 1)
+    return build.variant.processes if build and ran else 1
+
+
+def _with_speed(candidate: Candidate, service: Service | Finding, traffic: Traffic) -> Candidate:
+    offer, build, here = candidate.offer, candidate.build, candidate.measured_here
     engine = None if isinstance(service, Finding) else service.likely
-    if engine and not engine.writes_answers and traffic.lengths.served(context).output_tokens > 1:
+    if engine and not engine.writes_answers and traffic.lengths.served(candidate.context).output_tokens > 1:
         service = say.NO_ANSWERS_TIMED
     if isinstance(service, Finding):
         candidate = replace(candidate, no_service=service)
@@ -171,9 +244,8 @@ def _candidate(
         cached = build and build.variant.prompt_cache  # also where its speed is projected
         candidate = replace(candidate, service=service.with_prompt_cache() if cached else service)
         if not offer.capacity_rps:
-            one_gpu_each = service.evidence == "estimated" or (build and ran and build.on_gpu)
-            per_machine = offer.gpus if one_gpu_each else build.variant.processes if build and ran else 1
-            candidate = replace(candidate, replicas_per_machine=per_machine, usable=_usable(candidate))
+            per_machine, usable = _replicas_per_machine(candidate), _usable(candidate)
+            candidate = replace(candidate, replicas_per_machine=per_machine, usable=usable)
 
     cold_start = build.figure("cold_start", "cold_start_s") if build and here else UNKNOWN
     if offer.cold_start_s is not None:  # the machine's own start, which no run can time
@@ -182,26 +254,48 @@ def _candidate(
     if build and here and build.drilled:  # also if it did not recover: no cold start makes up for that
         recovery = build.figure("failover", "recovery_s")
     candidate = replace(candidate, cold_start_s=cold_start, recovery_s=recovery)
-    if build and build.variant.remote and hosted:
+    if build and build.variant.remote and candidate.hosted:
         return _hosted(candidate, build, traffic.demand)
     return candidate
 
 
 def _machines(offers: Offers, builds: list[MeasuredBuild]) -> dict[str, Offer]:
     """The offer of each machine that was run on. A merged run lists all but the first among its offers."""
-    names = list(dict.fromkeys(build.machine for build in builds))
+    names = list(dict.fromkeys(build.machine for build in builds if build.machine))
     listed = {offer.name: offer for offer in (offers.machine, *offers.others)}
     if offers.machine.name not in names:  # renamed since it was measured
         listed |= dict.fromkeys([name for name in names if name not in listed][:1], offers.machine)
     return {name: listed.get(name) or Offer(name=name) for name in names}
 
 
-def pair_up(study: Study, offers: Offers, builds: list[MeasuredBuild], traffic: Traffic) -> list[Candidate]:
-    """Each measured machine with the variants that ran on it, the other offers, then unpriced endpoints."""
+def _served_on(
+    study: Study, offer: Offer, local: list[MeasuredBuild], model: MeasuredBuild
+) -> list[tuple[Offer, MeasuredBuild | None]]:
+    """What a machine that was not run on would serve. Where the study lists no variant, a GPU runs vLLM."""
+    if offer.served_by == VLLM or (
+        offer.has_gpu and not (study.variants or offer.served_by or model.size_bytes)
+    ):
+        known = model.published_precision if model.published_precision in VLLM_PRECISIONS else ""
+        return [(offer.model_copy(update={"engine": VLLM, "precision": vllm_precision(offer, known)}), None)]
+    if offer.served_by:
+        local = [each for each in local if each.variant.runtime == LLAMA_CPP]
+        local = [each for each in local if offer.precision in (None, each.variant.precision)]
+    variant = on_llama_cpp(offer.precision or DEFAULT_PRECISION, study.model)
+    own = MeasuredBuild(variant, "", model.context, model.shape, uncut_context=model.uncut_context)
+    return [(offer, build) for build in local or [own]]
+
+
+def pair_up(
+    study: Study, offers: Offers, builds: list[MeasuredBuild], traffic: Traffic
+) -> list[list[Candidate]]:
+    """Each measured machine with the variants that ran on it, the other offers, then unpriced endpoints.
+
+    A pair has several candidates where its offer leaves it open how many GPUs a replica has.
+    """
     machines = _machines(offers, builds)
     pairs: list[tuple[Offer, MeasuredBuild | None, bool]] = []
     offered = {offer.variant for offer in offers.others}  # a launched server may only be a proxy for one
-    for build in builds:
+    for build in (each for each in builds if each.machine):
         offer, name = machines[build.machine], build.variant.name
         ran_on_it = not build.variant.remote or (build.launched and name not in offered)
         if offer.variant == name or (ran_on_it and not offer.variant):
@@ -209,68 +303,49 @@ def pair_up(study: Study, offers: Offers, builds: list[MeasuredBuild], traffic: 
 
     # Of a variant's builds, the one that stands for it elsewhere: timed if any was, and on a CPU if any was.
     sources = {
-        variant.name: min(
-            (build for build in builds if build.variant is variant),
+        name: min(
+            (build for build in builds if build.variant.name == name),
             key=lambda build: (
                 not build.service,
                 build.on_gpu,
-                machines[build.machine] is not offers.machine,
+                machines.get(build.machine) is not offers.machine,
             ),
         )
-        for variant in study.variants
+        for name in dict.fromkeys(build.variant.name for build in builds)
     }
     local = [build for build in sources.values() if not build.variant.remote]
-    for offer in (offer for offer in offers.others if offer.name not in machines):
+    model = min(local, key=lambda each: (not each.shape, each.variant.model != study.model), default=None)
+    unrun = [offers.machine] if model and not machines and _is_hardware(offers.machine) else []
+    for offer in (offer for offer in (*unrun, *offers.others) if offer.name not in machines):
         if offer.variant in sources:
             source = sources[offer.variant]
             pairs.append((offer, source, source.variant.remote))
-        elif local and _is_hardware(offer):
-            pairs += [(offer, build, False) for build in local]
+        elif model and _is_hardware(offer):
+            pairs += [(own, build, False) for own, build in _served_on(study, offer, local, model)]
         else:
             pairs.append((offer, None, False))
 
-    candidates = [
-        replace(
-            _candidate(offer, build, here, offers, traffic),
-            wrong_mode=wrong_mode(offer, [build] if build else builds, offers.others, traffic.demand),
+    found = []
+    for offer, own, here in pairs:
+        mode = wrong_mode(offer, [own] if own else builds, offers.others, traffic.demand)
+        found.append(
+            [replace(each, wrong_mode=mode) for each in _options(offer, own, here, model, offers, traffic)]
         )
-        for offer, build, here in pairs
-    ]
     priced = {build for _, build, _ in pairs}
     for build in builds:
-        if build.variant.remote and build not in priced:
-            unpriced = _candidate(Offer(name=build.machine), build, True, offers, traffic)
+        if build.variant.remote and build.machine and build not in priced:
+            (unpriced,) = _options(Offer(name=build.machine), build, True, model, offers, traffic)
             if machines[build.machine] is offers.machine:
                 unpriced = replace(unpriced, name=build.variant.name, offer=Offer(name=build.variant.name))
-            candidates.append(unpriced)
-    return candidates
+            found.append([unpriced])
+    return found
+
+
+def _has_a_speed(offer: Offer) -> bool:
+    return bool(offer.capacity_rps or offer.llama_bench or offer.vllm_bench)
 
 
 def _is_hardware(offer: Offer) -> bool:
     """Whether it describes a machine that any variant could be put on."""
-    sized = offer.has_gpu or offer.vcpus or offer.ram_bytes
-    return bool(sized) and not (offer.capacity_rps or pricing_of(offer).hosted)
-
-
-def measuring_command(study: Study, offer: Offer, manifest: Manifest) -> str:
-    """The command that repeats the run, changed for the offer's hardware.
-
-    Offers that name an endpoint stay, since their token prices are what caps its spending.
-    """
-    given = next(entry for entry in study.offers if entry.name == offer.name).dump()
-    endpoints = {variant.name for variant in study.variants if variant.remote}
-    device = "cuda" if offer.has_gpu else "cpu"
-    there = {
-        "machine": json.dumps({key: value for key, value in given.items() if key != "variant"}),
-        "offers": json.dumps([entry.dump() for entry in study.offers if entry.variant in endpoints]),
-        "device": device,
-    }
-    file, *options = shlex.split(manifest.command or "evalkit run STUDY")[2:]
-    given_before = (value for option, value in pairwise(options) if option == "--set")  # so without --ray
-    earlier = [setting for setting in given_before if re.split("[.=]", setting)[0] not in there]
-    if file not in ("STUDY", manifest.request and manifest.request.study_file):
-        # The run's own copy of the study, in which every variant has its device.
-        local = (place for place, variant in enumerate(study.variants) if not variant.remote)
-        there |= {f"variants.{place}.device": device for place in local}
-    settings = [*earlier, *(f"{key}={value}" for key, value in there.items())]
-    return shlex.join(["evalkit", "run", file, *(word for each in settings for word in ("--set", each))])
+    sized = offer.has_gpu or offer.vcpus or offer.ram_bytes or offer.bandwidth_bytes_per_s
+    return bool(sized) and not (offer.capacity_rps or offer.vllm_bench or pricing_of(offer).hosted)

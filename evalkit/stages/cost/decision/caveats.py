@@ -69,7 +69,9 @@ def _context(outcome: Outcome) -> Iterator[Finding]:
     uncut = candidate.build and candidate.build.uncut_context
     if uncut and (longest := lengths.served(uncut).longest_tokens) > context.tokens:
         yield say.outliers_left_out(min(context_for(longest), uncut.tokens))
-    sized_by_traffic = candidate.memory and context.generates and not outcome.study.speed.context
+    sized_by_traffic = (
+        candidate.build and candidate.memory and context.generates and not outcome.study.speed.context
+    )
     if sized_by_traffic and served.longest_tokens > 4 * context_for(served.p95_tokens):
         yield say.slots_mostly_empty(served.longest_tokens, served.p95_tokens)
 
@@ -120,7 +122,11 @@ def caveats(outcome: Outcome) -> Iterator[Finding]:
         yield say.GPU_UNUSED
     if candidate.usable < 1:
         yield say.part_of_machine(candidate.usable)
-    if memory and 0.9 < memory.needed_bytes / memory.available_bytes <= 1:
+    if (
+        memory
+        and candidate.evidence != "estimated"
+        and 0.9 < memory.needed_bytes / memory.available_bytes <= 1
+    ):
         yield say.little_memory_free(memory.available_bytes - memory.needed_bytes)
     yield from candidate.pricing.caveats(outcome.fleet, traffic)
     yield from candidate.notes

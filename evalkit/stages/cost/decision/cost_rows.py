@@ -6,13 +6,26 @@ import numpy as np
 
 from evalkit.core.findings import NOTHING, Finding, joined
 from evalkit.core.units import MONTH_S
-from evalkit.run.decision import GATES, CostRow
+from evalkit.run.decision import GATES, LIKELY_CHEAPEST, CostRow
 from evalkit.stages.cost.decision import gates
 from evalkit.stages.cost.decision.advice import WayToPass, advise
 from evalkit.stages.cost.decision.caveats import caveats
 from evalkit.stages.cost.decision.outcomes import Outcome, passing
 from evalkit.stages.cost.wording import decision as say
 from evalkit.stages.cost.wording.advice import measure_on
+
+
+def likely_cheapest(outcomes: list[Outcome]) -> Outcome | None:
+    """Where nothing was measured or passes: the cheapest that is not likely to miss a target."""
+    if passing(outcomes) or any(each.measured for each in outcomes):
+        return None
+    if not any(each.candidate.evidence == "estimated" for each in outcomes):
+        return None
+    return min(
+        (each for each in outcomes if each.hopeful and np.isfinite(each.usd)),
+        key=lambda each: each.rank,
+        default=None,
+    )
 
 
 def _label(outcome: Outcome, winner: Outcome | None) -> str:
@@ -30,7 +43,13 @@ def _label(outcome: Outcome, winner: Outcome | None) -> str:
 
 def _reason(outcome: Outcome, winner: Outcome | None) -> Finding:
     if outcome.gate and outcome.verdict == "inconclusive" and outcome.candidate.evidence == "estimated":
-        return joined(dict.fromkeys(outcome.checks[gate].reason for gate in ("capacity", outcome.gate)))
+        told = ("capacity", outcome.gate, "latency")
+        reasons = dict.fromkeys(outcome.checks.get(gate, gates.PASS).reason for gate in told)
+        return joined(
+            [*reasons, estimate.description if (estimate := outcome.candidate.estimate) else NOTHING]
+        )
+    if outcome.gate and outcome.verdict == "inconclusive" and outcome.candidate.offer.served_by:
+        return joined(dict.fromkeys([outcome.candidate.no_service, outcome.checks[outcome.gate].reason]))
     if outcome.gate:
         return outcome.checks[outcome.gate].reason
     if np.isnan(outcome.usd):
@@ -45,7 +64,7 @@ def _reason(outcome: Outcome, winner: Outcome | None) -> Finding:
 def _row(outcome: Outcome, winner: Outcome | None) -> CostRow:
     candidate, traffic, fleet = outcome.candidate, outcome.traffic, outcome.fleet
     offer, memory, pricing = candidate.offer, candidate.memory, candidate.pricing
-    error_rate = gates.error_share(candidate, traffic, outcome.failures.share)
+    error_rate = outcome.error_share
     successful = 1 - error_rate or np.nan
     tokens = sum(float(side.mean()) for side in pricing.tokens_per_request(traffic))
     tokens = tokens if tokens and traffic.demand.counts_tokens else np.nan
@@ -69,7 +88,7 @@ def _row(outcome: Outcome, winner: Outcome | None) -> CostRow:
         machine=measured.machine if measured else "",
         offer="" if candidate.build and candidate.name == candidate.variant else offer.name,
         replicas=outcome.replicas,
-        utilization=traffic.mean_rps / outcome.capacity_rps,
+        utilization=traffic.mean_rps / (fleet.mean_machines * fleet.machine_rps) if fleet else np.nan,
         usd_per_month=outcome.usd,
         usd_per_month_low=outcome.usd_range.low,
         usd_per_month_high=outcome.usd_range.high,
@@ -109,6 +128,7 @@ def _row(outcome: Outcome, winner: Outcome | None) -> CostRow:
         price_basis=pricing.basis or "",
         price_source=offer.source or "",
         price_date=offer.date.isoformat() if offer.date else "",
+        gpus_per_replica=candidate.gpus_per_replica if offer.has_gpu else np.nan,
         saves_usd_per_month=saves_usd if saves_usd > 0 else np.nan,
         **by_name,
     )
@@ -118,8 +138,18 @@ def cost_rows(outcomes: list[Outcome]) -> list[CostRow]:
     """Passing candidates, then measured losers, then the other offers; each group in the decision's order."""
     winner = next(iter(passing(outcomes)), None)
 
-    def place(outcome: Outcome) -> tuple[bool, bool, bool, tuple[float, ...]]:
+    def place(outcome: Outcome) -> tuple[bool, bool, bool, bool, tuple[float, ...]]:
         lost = outcome.verdict != "pass"
-        return lost, lost and not outcome.measured, outcome.verdict == "fail", outcome.rank
+        return (
+            lost,
+            lost and not outcome.measured,
+            outcome.verdict == "fail",
+            not outcome.hopeful,
+            outcome.rank,
+        )
 
-    return [_row(outcome, winner) for outcome in sorted(outcomes, key=place)]
+    rows, likeliest = (
+        {each: _row(each, winner) for each in sorted(outcomes, key=place)},
+        likely_cheapest(outcomes),
+    )
+    return [row._replace(label=LIKELY_CHEAPEST) if each is likeliest else row for each, row in rows.items()]

@@ -7,7 +7,15 @@ import pandas as pd
 
 from evalkit.core.stats import Interval, quantile_interval
 from evalkit.stages.cost.capacity.builds import MeasuredBuild
-from evalkit.stages.cost.capacity.engines import MEASURES, PERCENTILES, Service, latencies_ms, percentiles
+from evalkit.stages.cost.capacity.engines import (
+    MEASURES,
+    PERCENTILES,
+    Engine,
+    Service,
+    StepEngine,
+    latencies_ms,
+    percentiles,
+)
 from evalkit.stages.cost.capacity.load_tests import LOAD_TESTS, replay_trials
 from evalkit.stages.cost.capacity.memory import fitting_together
 from evalkit.stages.cost.capacity.sizing import SIMULATED_REQUESTS, saturated_rps
@@ -89,9 +97,8 @@ def memory_fit(candidates: list[Candidate]) -> pd.DataFrame:
         if not (fit := candidate.memory):
             continue
         offer = candidate.offer.name
-        alongside = {
-            each.name: each.memory for each in candidates if each.memory and each.offer.name == offer
-        }
+        fixed = (each for each in candidates if each.offer.name == offer and not each.offer.autoscale)
+        alongside = {each.name: each.memory for each in fixed if each.memory}
         known = np.isfinite(fit.available_bytes)
         rows.append(
             {"candidate": candidate.name, "variant": candidate.variant, "offer": offer}
@@ -101,4 +108,61 @@ def memory_fit(candidates: list[Candidate]) -> pd.DataFrame:
                 "together": candidate.name in fitting_together(alongside) if known else None,
             }
         )
+    return pd.DataFrame(rows)
+
+
+def _closed_loop_ms(
+    engine: Engine, inputs: float, outputs: float, clients: int
+) -> tuple[float, float, float]:
+    """Time to first token, time per token and requests a second, once the clients are out of step."""
+    assert isinstance(engine, StepEngine)
+    others, depth, later = clients - 1, inputs + outputs / 2, max(outputs - 1, 0)
+    chunks = np.ceil(inputs / engine.step_tokens)
+    make_ups = [
+        [clients, clients * depth, 0, 0, 0],
+        [others, others * depth, 1, inputs / chunks, inputs**2 / 2 / chunks],
+        [others, others * depth, 0, 0, 0],
+    ]
+    step_s, chunk_s, beside_s = engine.step_s(np.array(make_ups))
+    if not later:  # a batch of prompts alone
+        whole_s = (
+            chunks
+            * engine.step_s(
+                np.array([[0, 0, clients, clients * inputs / chunks, clients * inputs**2 / 2 / chunks]])
+            )[0]
+        )
+        return 1000 * whole_s, np.nan, clients / whole_s
+    token_s = step_s + others * chunks * (chunk_s - beside_s) / later
+    first_s = chunks * chunk_s + bool(others) * token_s / 2
+    return 1000 * first_s, 1000 * token_s, clients / (first_s + later * token_s)
+
+
+def estimates(candidates: list[Candidate], traffic: Traffic) -> pd.DataFrame:
+    """estimates.csv: one replica of each, with so many requests of the mean size always under way."""
+    rows = []
+    for candidate in (each for each in candidates if not each.offer.autoscale):
+        if not ((estimate := candidate.estimate) and (service := estimate.widest)):
+            continue
+        served, memory = traffic.of(candidate.variant).lengths.served(candidate.context), estimate.memory
+        for clients in (2**power for power in range(service.likely.slots.bit_length()) if served.share):
+            likely, slow, fast = (
+                _closed_loop_ms(engine, served.input_tokens, served.output_tokens, clients)
+                for engine in service.engines
+            )
+            rows.append(
+                {
+                    "candidate": candidate.name,
+                    "offer": candidate.offer.name,
+                    "gpus_per_replica": estimate.gpus,
+                    "concurrency": clients,
+                    "ttft_ms": likely[0],
+                    "tpot_ms": likely[1],
+                    "tpot_ms_low": fast[1],
+                    "tpot_ms_high": slow[1],
+                    "memory_bytes": round(
+                        memory.needed_bytes + (clients - memory.slots) * estimate.slot_bytes
+                    ),
+                    "requests_per_s": likely[2],
+                }
+            )
     return pd.DataFrame(rows)

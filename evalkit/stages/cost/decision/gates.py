@@ -23,6 +23,7 @@ from evalkit.stages.cost.capacity.traffic import Lengths, Traffic
 from evalkit.stages.cost.decision.candidates import Candidate
 from evalkit.stages.cost.wording import confirmation
 from evalkit.stages.cost.wording import gates as say
+from evalkit.stages.cost.wording.estimates import BENCH_LIGHTER_LOADS
 from evalkit.study import Study
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -92,6 +93,8 @@ def quality(study: Study, candidate: Candidate, verdicts: pd.DataFrame) -> Check
         return None
     if not (build := candidate.build):
         return _unmeasured(say.MODEL_UNSCORED, say.AS_ENDPOINT)
+    if not build.machine:
+        return _unmeasured(say.unscored(build.variant.name), say.RUN_THERE)
     name, rows = build.variant.name, quality_rows(candidate, verdicts)
     asked = {
         (gate.set, gate.metric) for gate in study.gates if name != study.reference or gate.within is None
@@ -165,13 +168,17 @@ def _longer_context(candidate: Candidate, traffic: Traffic) -> Finding:
 
 
 def memory(candidate: Candidate) -> Check | None:
-    fit, offer = candidate.memory, candidate.offer
+    fit, offer, estimate = candidate.memory, candidate.offer, candidate.estimate
     if fit is None or np.isnan(fit.available_bytes):
         return None
     if fit.needed_bytes <= fit.available_bytes:
         return PASS
     sizes = fit.needed_bytes, fit.slots, fit.context, fit.available_bytes
-    if fit.needed_bytes <= fit.available_bytes * offer.gpus:
+    if estimate and (estimate.way_to_fit or estimate.replica) and "memory" not in offer.assume:
+        return Check(
+            "fail", say.too_large(*sizes, True), estimate.way_to_fit, fit.needed_bytes / fit.available_bytes
+        )
+    if not (estimate or offer.gpus_per_replica) and fit.needed_bytes <= fit.available_bytes * offer.gpus:
         return _unmeasured(say.spans_gpus(*sizes), say.AS_ENDPOINT)
     if fit.evidence != "measured" and "memory" in offer.assume:
         return _unmeasured(say.too_large(*sizes, estimated=True))
@@ -248,6 +255,8 @@ def _missed(miss: Miss, targets: Percentiles, unforeseen: bool) -> Finding:
 def _retime(candidate: Candidate) -> Finding:
     if candidate.offer.llama_bench:
         return say.BENCH_AGAIN
+    if candidate.offer.vllm_bench:
+        return say.VLLM_BENCH_AGAIN
     return say.time_at_these_lengths(bool(candidate.build and candidate.build.variant.remote))
 
 
@@ -283,9 +292,8 @@ def _simulated_latency(candidate: Candidate, traffic: Traffic, targets: Percenti
         return _too_slow(when, likely, targets) or _too_slow(when, fast, targets) or PASS
     for key in misses(slow, targets):
         reason = say.idle_too_close(key, likely[key], targets[key], fast[key], slow[key])
-        return Check(
-            "inconclusive", reason, say.RUN_THERE if estimated else say.TIME_LONGER, unmeasured=estimated
-        )
+        cure = BENCH_LIGHTER_LOADS if candidate.offer.vllm_bench else say.TIME_LONGER
+        return Check("inconclusive", reason, say.RUN_THERE if estimated else cure, unmeasured=estimated)
     for key in targets:  # so few could all have missed a slow share that breaks the target
         if (key[1] / 100) ** service.timed_requests > _MISSED_BY_CHANCE:
             return Check("inconclusive", say.too_few_timed(key), say.TIME_LONGER, unmeasured=True)

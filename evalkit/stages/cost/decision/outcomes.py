@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from evalkit.core.stats import Interval
-from evalkit.stages.cost.capacity import sizing
+from evalkit.stages.cost.capacity import autoscaling, sizing
 from evalkit.stages.cost.capacity.engines import Engine, Percentiles
 from evalkit.stages.cost.capacity.load_tests import NEAR, Failures, LoadTestResult, failures_in, tests_up_to
 from evalkit.stages.cost.capacity.served import least_replicas
@@ -18,6 +18,14 @@ from evalkit.stages.cost.decision.candidates import Candidate
 from evalkit.stages.cost.decision.gates import Check, LengthGap, Verdict
 from evalkit.stages.cost.wording.gates import NO_SENSIBLE_FLEET
 from evalkit.study import Study
+
+
+def paid_machines(study: Study, demand: float) -> int:
+    """With spares, and room to lose one."""
+    after_failure = study.availability.after_failure
+    return max(
+        whole(demand) + study.availability.spares, whole(demand * after_failure) + 1 if after_failure else 0
+    )
 
 
 def size_fleet(
@@ -37,14 +45,34 @@ def size_fleet(
     if engine and candidate.service and not traffic.bulk:
         size = SIMULATED_REQUESTS[candidate.service.evidence]
         least = max(whole(load), least_replicas(candidate.served, traffic, study.slo.targets_ms))
-        enough = sizing.fewest_replicas(engine, traffic, study.slo.targets_ms, least, size)
+        if candidate.evidence == "estimated" and traffic.scale != study.workload.scale:
+            enough = _at_todays_load(study, traffic, engine, replica_rps * utilization)
+        else:
+            enough = sizing.fewest_replicas(engine, traffic, study.slo.targets_ms, least, size)
     serving = enough or whole(load)
     demand = (load if serving == whole(load) else serving) / per_machine
     serving = max(serving, whole(demand) * per_machine)  # all of a machine's replicas take their share
-    machines = whole(demand) + study.availability.spares
-    if study.availability.after_failure:
-        machines = max(machines, whole(demand * study.availability.after_failure) + 1)
-    return Fleet(machines, serving, demand, replica_rps * per_machine, enough is not None)
+    fleet = Fleet(
+        paid_machines(study, demand), serving, demand, replica_rps * per_machine, enough is not None
+    )
+    if not (terms := candidate.pricing.scales):
+        return fleet
+    if (key := ("scaling", engine, fleet[:5], terms, *study.slo.targets_ms.items())) not in traffic.memo:
+        traffic.memo[key] = autoscaling.follow(
+            traffic, fleet, engine, study.slo.targets_ms, terms, per_machine
+        )
+    return fleet._replace(scaling=traffic.memo[key])
+
+
+def _at_todays_load(study: Study, traffic: Traffic, engine: Engine, allowed_rps: float) -> int | None:
+    """Replicas for an estimate at other traffic. Its own error dwarfs what another simulation would add."""
+    memo, targets = traffic.lengths.memo, study.slo.targets_ms
+    if (key := ("highest load", engine, allowed_rps, *targets.items())) not in memo:
+        today = traffic.scaled(study.workload.scale / traffic.scale)
+        memo[key] = sizing.highest_load_rps(
+            engine, today, targets, allowed_rps, SIMULATED_REQUESTS["estimated"]
+        )
+    return memo[key] and whole(traffic.peak_rps / memo[key])
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +160,20 @@ class Outcome:
             slow if not slow or slow.machines >= self.fleet.machines else self.fleet,
         )
 
+    def fleet_at(self, end: int) -> Fleet | None:
+        """At an end of its speed, by its place in `Service.engines`."""
+        return (self.fleet_range[2 - end] if end else None) or self.fleet
+
+    @property
+    def idle_ms(self) -> Percentiles:
+        if not (service := self.candidate.service):
+            return self.latency_ms
+        return sizing.idle_latency(service.likely, self.traffic, SIMULATED_REQUESTS[service.evidence])
+
+    @property
+    def error_share(self) -> float:
+        return gates.error_share(self.candidate, self.traffic, self.failures.share)
+
     @cached_property
     def usd(self) -> float:
         """A month. Work that an offer cannot do has no price."""
@@ -165,6 +207,8 @@ class Outcome:
             return {key: figure.value for key, figure in timed.items()}
         size = SIMULATED_REQUESTS[service.evidence]
         periods = [sizing.worst_latency(service.likely, self.traffic, fleet.serving, size)]
+        if fleet.scaling and fleet.scaling.latency_ms:
+            periods.append(fleet.scaling.latency_ms)
         if self.cold:
             periods.append(sizing.with_cold_starts(service, self.traffic, fleet.serving, self.cold))
         return sizing.worst(periods)
@@ -240,6 +284,12 @@ class Outcome:
     @property
     def verdict(self) -> Verdict:
         return self.checks[self.gate].verdict if self.gate else "pass"
+
+    @property
+    def hopeful(self) -> bool:
+        """Whether it passes, or is likely to once it is measured."""
+        likely_to_miss = self.candidate.evidence == "estimated" and self.fleet and not self.fleet.meets_target
+        return self.verdict != "fail" and not likely_to_miss
 
     @property
     def replicas(self) -> float:

@@ -13,9 +13,10 @@ from evalkit.stages.cost.capacity.engines import ContextLimit, Engine, StepEngin
 from evalkit.stages.cost.capacity.sizing import cached_share
 from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.decision.confirmation import confirmation
-from evalkit.stages.cost.decision.cost_rows import cost_rows
+from evalkit.stages.cost.decision.cost_rows import cost_rows, likely_cheapest
 from evalkit.stages.cost.decision.outcomes import Outcome, passing
 from evalkit.stages.cost.wording import decision as say
+from evalkit.stages.cost.wording import estimates
 from evalkit.study.sets import metric_of
 
 _DAY_S = 86400
@@ -44,7 +45,7 @@ def priced_traffic(traffic: Traffic, engine: Engine | None = None) -> PricedTraf
 
 
 def _cost(outcome: Outcome) -> Finding:
-    return say.monthly_cost(outcome.usd_range, outcome.exact)
+    return say.monthly_cost(outcome.usd_range, outcome.exact and outcome.candidate.evidence != "estimated")
 
 
 def _why_it_wins(winner: Outcome) -> Finding:
@@ -53,6 +54,8 @@ def _why_it_wins(winner: Outcome) -> Finding:
     if np.isnan(winner.usd):
         return say.wins_unpriced(name, on_trust, winner.replicas)
     job = say.job_takes(winner.job_s) if np.isfinite(winner.job_s) else NOTHING
+    if winner.fleet and winner.fleet.scaling:
+        return say.wins_autoscaled(name, on_trust, winner.replicas, _cost(winner))
     shared = [winner.fleet.machines] if winner.fleet and winner.fleet.machines < winner.replicas else []
     return joined([say.wins(name, on_trust, winner.replicas, _cost(winner), *shared), job])
 
@@ -119,7 +122,8 @@ def decide(outcomes: list[Outcome], quality: pd.DataFrame) -> Decision:
     row_of = {row.candidate: row for row in rows}
     winner, runner_up = (*ranked, None, None)[:2]
     tie = bool(winner and runner_up and runner_up.usd_range.low <= winner.usd_range.high * (1 + 1e-9))
-    subject = winner or _closest(outcomes)
+    likeliest = likely_cheapest(outcomes)
+    subject = winner or likeliest or _closest(outcomes)
     name, relax = subject.candidate.name, NOTHING
     measured = [outcome for outcome in outcomes if outcome.measured]
     lost = _closest(measured).candidate.name if measured and not passing(measured) else None
@@ -128,6 +132,8 @@ def decide(outcomes: list[Outcome], quality: pd.DataFrame) -> Decision:
         reason = [say.none_passes(True, settled), _why_it_wins(winner), *_how_near(row_of[lost], True)]
     elif winner:
         reason = [_why_it_wins(winner)]
+    elif likeliest:
+        reason = [estimates.likely_cheapest(name, _cost(likeliest))]
     else:
         reason = [say.none_passes(False, settled), *_how_near(row_of[name], False)]
         failed = [outcome for outcome in outcomes if outcome.verdict == "fail"]
@@ -155,8 +161,9 @@ def decide(outcomes: list[Outcome], quality: pd.DataFrame) -> Decision:
         to_settle=[
             OpenQuestion.of(row) for row in unsettled if not winner or row.label == "cheaper if confirmed"
         ],
-        worth_measuring=[WorthMeasuring.of(row) for row in rows if row.label == "worth measuring"],
+        worth_measuring=[WorthMeasuring.of(row) for row in rows if row.command and row.label],
         traffic=priced_traffic(
             subject.traffic, service.likely if (service := subject.candidate.service) else None
         ),
+        **({"likely_cheapest": name} if likeliest else {}),
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from evalkit.core.findings import Finding
 from evalkit.core.stats import UNKNOWN, Interval
+from evalkit.stages.cost.capacity.autoscaling import Terms
 from evalkit.stages.cost.capacity.engines import ContextLimit, Floats, Ints
 from evalkit.stages.cost.capacity.sizing import ColdStarts, Fleet
 from evalkit.stages.cost.capacity.traffic import Traffic
@@ -60,6 +61,11 @@ class Pricing(ABC):
     def interruptible(self) -> bool:
         """Whether its machines can be taken away at any time."""
         return False
+
+    @property
+    def scales(self) -> Terms | None:
+        """Where its fleet follows the load."""
+        return None
 
     @property
     def usd_per_mtok(self) -> tuple[float | None, float | None] | None:

@@ -9,6 +9,7 @@ import numpy as np
 from evalkit.core.findings import Finding
 from evalkit.core.stats import UNKNOWN, Interval
 from evalkit.core.units import MONTH_S, parse_usd_per_month
+from evalkit.stages.cost.capacity.autoscaling import Terms
 from evalkit.stages.cost.capacity.engines import Floats, Ints
 from evalkit.stages.cost.capacity.sizing import ColdStarts, Fleet, whole
 from evalkit.stages.cost.capacity.traffic import Traffic
@@ -70,6 +71,31 @@ class Rented(Pricing):
 
     def fields(self) -> dict[str, tuple[str, str]]:
         return {"price": ("price", self.offer.price or "")}
+
+
+class Autoscaled(Rented):
+    """Machines are started as the load rises, and paid for from then until they stop."""
+
+    label = "rental, autoscaled"
+    keys = ("price", "billing_step", "spot", "autoscale")
+
+    @property
+    def scales(self) -> Terms:
+        assert self.offer.autoscale
+        idle_s = max(self.offer.autoscale.idle_s, self.offer.billing_step_s or 0)
+        return Terms(self.offer.autoscale.least, self.cold_start_s, idle_s)
+
+    def billed_machines(self, fleet: Fleet, traffic: Traffic) -> Interval:
+        return Interval(*[fleet.mean_machines] * 3)
+
+    def caveats(self, fleet: Fleet | None, traffic: Traffic) -> list[Finding]:
+        if not (fleet and (scaling := fleet.scaling)):
+            return []
+        if scaling.least >= (most := whole(fleet.demand)):
+            return [say.cannot_scale(self.cold_start_s, most > self.scales.least)]
+        return [
+            say.follows_the_log(scaling.least, most, scaling.machines, scaling.aim_rps, self.cold_start_s)
+        ]
 
 
 class Wakings(NamedTuple):

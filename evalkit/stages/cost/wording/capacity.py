@@ -37,17 +37,6 @@ def timed_by_llama_bench(hardware: str) -> str:
 
 
 @wording
-def projected_to_gpu(slots: int) -> str:
-    return f"Projected from published GPU results: one stream at worst, {slots} batched at best."
-
-
-@wording
-def outside_calibration(parameters: float) -> str:
-    size = show_number(parameters / 1e9, 2)
-    return f"Those results are for 7B to 70B parameters and this model has {size}B, so the range is wider."
-
-
-@wording
 def projected_to_cpu(vcpus: float) -> str:
     return f"Scaled along the thread sweep to {vcpus:g} vCPUs, each of which may be half a core."
 
@@ -102,6 +91,27 @@ def waits_for_cold_start(share: float, cold_start_s: float) -> str:
         show_duration(cold_start_s) if math.isfinite(cold_start_s) else "unknown length, which is not priced"
     )
     return f"{show_share(share)} of requests wait for a cold start of {length}."
+
+
+AUTOSCALING_NEEDS_A_LOG = Finding(
+    "autoscaling_needs_a_log",
+    "Autoscaling is not priced, since that needs a log of requests, or of totals for 5 minutes or less.",
+)
+
+
+@wording
+def follows_the_log(least: int, most: int, mean: float, aim_rps: float, start_s: float) -> str:
+    return (
+        f"It follows the log on {least:,} to {most:,} machines, {show_number(mean, 2)} on average. Have it aim at "
+        f"{show_rate(aim_rps)} for each. Its latency is simulated with the {show_duration(start_s)} that one takes "
+        "to start."
+    )
+
+
+@wording
+def cannot_scale(start_s: float, too_late: bool) -> str:
+    late = f"machines that take {show_duration(start_s)} to start come too late for the latency target"
+    return f"Autoscaling saves nothing, since {late if too_late else 'its fewest machines carry the peak'}."
 
 
 @wording

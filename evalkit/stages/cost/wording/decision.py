@@ -44,6 +44,11 @@ def wins(
 
 
 @wording
+def wins_autoscaled(candidate: str, on_trust: list[str], replicas: float, cost: Finding) -> str:
+    return f"{candidate} is the cheapest that {_passes(on_trust)}: up to {replicas:,} replicas for {cost}."
+
+
+@wording
 def wins_unpriced(candidate: str, on_trust: list[str], replicas: float) -> str:
     fewest = f" with the fewest replicas, {replicas:,}" if math.isfinite(replicas) else ""
     return f"{candidate} {_passes(on_trust)}{fewest}. It has no price, so its cost was not compared."

@@ -108,7 +108,7 @@ def too_large(needed_bytes: float, slots: int, context: int, room_bytes: float, 
 @wording
 def spans_gpus(needed_bytes: float, slots: int, context: int, room_bytes: float) -> str:
     needs = _needs(needed_bytes, slots, context)
-    return f"{needs}, so it would span GPUs of {show_bytes(room_bytes)} each. That is not projected."
+    return f"{needs}, so it would span GPUs of {show_bytes(room_bytes)} each. Give 'gpus_per_replica'."
 
 
 @wording
@@ -211,6 +211,7 @@ def give_cold_start(offer: str) -> str:
 
 NONE_FINISHED = Finding("none_finished", "None of the requests that show its speed was timed to its end.")
 BENCH_AGAIN = Finding("bench_again", "Run llama-bench at these lengths.")
+VLLM_BENCH_AGAIN = Finding("vllm_bench_again", "Run vllm bench serve at these lengths, with --save-detailed.")
 
 
 @wording
@@ -267,8 +268,11 @@ NO_ANSWERS_TIMED = Finding(
     "no_answers_timed", "No answer of more than one token was timed. Measure it again with this workload."
 )
 SIZE_UNKNOWN = Finding("size_unknown", "The model's size is unknown, so no speed is projected.")
-FITS_NO_DEVICE = Finding("fits_no_device", "It does not fit on one device, so no speed is projected.")
-NOT_PROJECTED = Finding("not_projected", "Only llama.cpp's speed is projected onto GPUs.")
+FITS_NO_DEVICE = Finding("fits_no_device", "It does not fit, so no speed is projected.")
+NOT_PROJECTED = Finding(
+    "not_projected",
+    "Only llama.cpp and vLLM are projected onto GPUs. For vLLM, give the offer that 'engine'.",
+)
 NO_THREAD_SWEEP = Finding(
     "no_thread_sweep", "An estimate for another CPU needs the thread sweep of a run on a CPU (speed.sweeps)."
 )
@@ -283,6 +287,11 @@ def gpu_unknown(gpu: str | None) -> str:
 def benched_another_model(benched_parameters: float, parameters: float) -> str:
     theirs, ours = (show_number(count / 1e6) for count in (benched_parameters, parameters))
     return f"llama-bench timed a model of {theirs}M parameters, and this one has {ours}M."
+
+
+@wording
+def failed_in_bench(failed: int, sent: int) -> str:
+    return f"In vllm bench serve, {failed:,} of {sent:,} requests failed, so its rates say nothing of yours."
 
 
 @wording

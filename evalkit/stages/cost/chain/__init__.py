@@ -1,0 +1,1 @@
+"""Several services under one bill: `simulation` replays a chain, `planning` searches, and `budget` decides."""
