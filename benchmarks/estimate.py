@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import evalkit
-from tests.estimate.conftest import CHAT, CONFIGS, LLAMA_8B, h100
+from tests.estimate.conftest import CHAT, CONFIGS, LLAMA_8B, SPARK, h100
 
 AZURE = Path(__file__).resolve().parents[2] / "shared/data/traffic/AzureLLMInferenceTrace_conv.csv"
 SMOL = {"num_hidden_layers": 24, "hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 32}
@@ -63,15 +63,8 @@ def main(folder: Path, trace: Path) -> None:
             f"to ${row.usd_per_month_high:,.0f}, a factor of {row.usd_per_month_high / row.usd_per_month_low:.2f})"
         )
 
-    spark = {
-        "name": "spark",
-        "gpu": "GB10",
-        "gpu_memory": "119GiB",
-        "memory_bandwidth": "273GB/s",
-        "tflops": 100,
-    }
     study = written(
-        folder, "30b-a3b", [spark | {"precision": "q8_0"}], CHAT | {"input_tokens": 1, "output_tokens": 32}
+        folder, "30b-a3b", [SPARK | {"precision": "q8_0"}], CHAT | {"input_tokens": 1, "output_tokens": 32}
     )
     rates = (
         1000

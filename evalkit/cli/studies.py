@@ -107,8 +107,8 @@ def decide(
     from evalkit.study import stored_study
     from evalkit.workflows.study_request import changes_to
 
-    if settings and not stored_study(Run(run_dir)).services:
-        stored_study(Run(run_dir), changes_to(stored_study(Run(run_dir)), settings))
+    if settings and not (before := stored_study(Run(run_dir))).services:
+        stored_study(Run(run_dir), changes_to(before, settings))
 
     from evalkit.cli.printing import show_answer, show_objections
     from evalkit.workflows import pipeline
@@ -131,9 +131,10 @@ def check(study: StudyFile, settings: Settings = None, as_json: AsJson = False, 
     from evalkit.cli.printing import show_plan
     from evalkit.workflows.check import validate
     from evalkit.workflows.check.plan import describe
-    from evalkit.workflows.services import checked_services
 
     if request.study.services:
+        from evalkit.workflows.services import checked_services
+
         plans = {name: describe(checked) for name, checked in checked_services(request).items()}
         plan: dict[str, Any] = {"name": request.study.name, "services": plans}
     else:

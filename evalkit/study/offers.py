@@ -323,6 +323,11 @@ class Offer(Machine):
         return [given] if isinstance(given, str) else given
 
     @property
+    def has_a_speed(self) -> bool:
+        """Declared, or from a benchmark."""
+        return bool(self.capacity_rps or self.llama_bench or self.vllm_bench)
+
+    @property
     def served_by(self) -> str | None:
         """The engine that it names, or that its other keys imply."""
         if self.engine or not (self.precision or self.vllm_bench):

@@ -48,10 +48,10 @@ def holding(run: Run) -> Iterator[None]:
         yield
 
 
-def refuse_services(study: Study, run: Run | None = None) -> None:
+def refuse_services(study: Study, run: Run) -> None:
     """For what works on one model's run."""
     if study.services:
-        folder = service_run(run, next(iter(study.services))).path if run else "RUN/services/NAME"
+        folder = service_run(run, next(iter(study.services))).path
         raise InputError(
             "A study of several services is for evalkit check, estimate, run and decide. Each service has an ordinary "
             f"run folder for all else, such as {folder}."

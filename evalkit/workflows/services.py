@@ -176,6 +176,7 @@ def _composed(study: Study, run: Run) -> "Results":
     deployed = {
         each.address: each
         for name, own in runs.items()
+        if any(offer.terraform for offer in studies[name].offers)
         for each in resolve_offers(studies[name], own).deployed
     }
     decided = budget.decide(study, outcomes, warnings).model_copy(

@@ -25,6 +25,13 @@ CONFIGS = {
     | {"num_hidden_layers": 48, "hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128}
     | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
+SPARK = {
+    "name": "spark",
+    "gpu": "GB10",
+    "gpu_memory": "119GiB",
+    "memory_bandwidth": "273GB/s",
+    "tflops": 100,
+}
 CHAT = {"rate": "2/s", "input_tokens": 1000, "output_tokens": 200}
 
 

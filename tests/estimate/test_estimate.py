@@ -12,7 +12,7 @@ from benchmarks import gpu_projection
 from evalkit.core.errors import InputError
 from evalkit.stages.cost.capacity.calibration import calibration
 from tests.commands import command
-from tests.estimate.conftest import CHAT, h100
+from tests.estimate.conftest import CHAT, SPARK, h100
 
 PARAMS = Path(__file__).parents[2] / "params"
 
@@ -85,14 +85,7 @@ def test_a_model_that_does_not_fit_is_told_how_it_would(estimated):
 
 
 def test_a_mixture_of_experts_reads_only_those_that_a_step_uses(estimated):
-    spark = {
-        "name": "spark",
-        "gpu": "GB10",
-        "gpu_memory": "119GiB",
-        "memory_bandwidth": "273GB/s",
-        "tflops": 100,
-    }
-    run, _ = estimated("30b-a3b", spark | {"precision": "q8_0"})
+    run, _ = estimated("30b-a3b", SPARK | {"precision": "q8_0"})
     rows = speeds(run, "spark")
     assert rows.at[1, "tpot_ms_low"] < 1000 / 61 < rows.at[1, "tpot_ms_high"]  # as llama.cpp publishes
     assert rows.at[1, "tpot_ms"] == approx(1000 / 61, rel=0.2)

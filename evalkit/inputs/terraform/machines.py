@@ -53,11 +53,15 @@ def _blocks(values: Values, name: str) -> list[Values]:
     return [each for each in (found if isinstance(found, list) else [found]) if isinstance(each, dict)]
 
 
+def _block(values: Values, name: str) -> Values:
+    return next(iter(_blocks(values, name)), {})
+
+
 def _at(values: Values, path: str) -> Any:
     """Through the first of each nested block."""
     *names, last = path.split(".")
     for name in names:
-        values = next(iter(_blocks(values, name)), {})
+        values = _block(values, name)
     return values.get(last)
 
 
@@ -105,9 +109,17 @@ class _Reader:
         for each in resources:
             self._by_type.setdefault(each.type, []).append(each)
 
+    def _of(self, types: str) -> list[Resource]:
+        return [each for name in types.split() for each in self._by_type.get(name, ())]
+
+    def _scaler(self, own: Resource, types: str, path: str) -> Values:
+        """The values of the resource that names it at this path."""
+        scalers = (each for each in self._of(types) if self._linked(each, own.type, path) is own.values)
+        return next((each.values for each in scalers), {})
+
     def _linked(self, own: Resource, types: str, *paths: str) -> Values:
         """The values of the resource that it names at one of these paths, or else refers to."""
-        others = [each for name in types.split() for each in self._by_type.get(name, ())]
+        others = self._of(types)
         names = set(filter(None, (_text(own.values, path) for path in paths)))
         named = [
             each
@@ -148,8 +160,8 @@ class _Reader:
     def autoscaling_group(self, own: Resource) -> Iterator[Values]:
         """Its sizes are in units, of which a machine may give several."""
         values, template = own.values, self._template(own)
-        policy = next(iter(_blocks(values, "mixed_instances_policy")), {})
-        types = _blocks(next(iter(_blocks(policy, "launch_template")), {}), "override") or [{}]
+        policy = _block(values, "mixed_instances_policy")
+        types = _blocks(_block(policy, "launch_template"), "override") or [{}]
         on_demand = _count(
             policy, "instances_distribution.on_demand_percentage_above_base_capacity", default=100
         )
@@ -212,7 +224,7 @@ class _Reader:
         zones = (
             len({*listed, *([place] if place and zones == 1 else ())}) if isinstance(listed, list) else zones
         )
-        config = next(iter(_blocks(pool, "node_config")), {})
+        config = _block(pool, "node_config")
         least, most = (
             ((count := _count(pool, f"autoscaling.{end}_node_count")) and count * zones)
             or _count(pool, f"autoscaling.total_{end}_node_count", default=count)
@@ -249,14 +261,7 @@ class _Reader:
     def instance_group(self, own: Resource) -> Iterator[Values]:
         types = "google_compute_instance_template google_compute_region_instance_template"
         template = self._linked(own, types, "version.instance_template", "source_instance_template")
-        scalers = (
-            each
-            for name in ("autoscaler", "region_autoscaler")
-            for each in self._by_type.get(f"google_compute_{name}", ())
-        )
-        scaler = next(
-            (each.values for each in scalers if self._linked(each, own.type, "target") is own.values), {}
-        )
+        scaler = self._scaler(own, "google_compute_autoscaler google_compute_region_autoscaler", "target")
         least = _count(scaler, "autoscaling_policy.min_replicas")
         yield {
             "instance_type": _text(own.values, "machine_type") or _text(template, "machine_type"),
@@ -268,15 +273,7 @@ class _Reader:
         }
 
     def scale_set(self, own: Resource) -> Iterator[Values]:
-        settings = self._by_type.get("azurerm_monitor_autoscale_setting", ())
-        scaler = next(
-            (
-                each.values
-                for each in settings
-                if self._linked(each, own.type, "target_resource_id") is own.values
-            ),
-            {},
-        )
+        scaler = self._scaler(own, "azurerm_monitor_autoscale_setting", "target_resource_id")
         yield {
             "instance_type": _text(own.values, "sku", "sku_name", "sku.name"),
             "count": _count(own.values, "instances", "sku.capacity", default=0),

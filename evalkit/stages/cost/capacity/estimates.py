@@ -19,7 +19,6 @@ from evalkit.stages.cost.capacity.traffic import Traffic
 from evalkit.stages.cost.wording import estimates as say
 from evalkit.stages.cost.wording import gates
 from evalkit.study import Offer
-from evalkit.study.offers import LLAMA_CPP, VLLM
 from evalkit.study.variants import MOST_GPUS
 
 _FILLED = 0.9  # of the slots that fit
@@ -27,7 +26,6 @@ _MOST_SEQUENCES = 256  # llama.cpp's own limit
 
 
 class Estimate(NamedTuple):
-    engine: str
     gpus: int  # for a replica; 0 on a CPU
     memory: MemoryFit
     service: Service | Finding  # or why it has none
@@ -98,7 +96,7 @@ def _vllm_estimate(replica: vllm.VllmReplica, context: ContextLimit, traffic: Tr
     least = fixed + replica.cache_bytes(longest)
     if least > room:
         memory = MemoryFit(least, room, longest, 1, 0, 0, "estimated")
-        return Estimate(VLLM, replica.gpus, memory, gates.FITS_NO_DEVICE, replica=replica)
+        return Estimate(replica.gpus, memory, gates.FITS_NO_DEVICE, replica=replica)
     most = int(min((room - fixed) // max(slot_bytes, 1), vllm.TABULATED_SLOTS))
     slots = min(speed.slots or vllm.MOST_SLOTS, most)
     most_context = min((room - fixed) * longest // max(replica.cache_bytes(longest), 1), context.tokens)
@@ -108,7 +106,7 @@ def _vllm_estimate(replica: vllm.VllmReplica, context: ContextLimit, traffic: Tr
     step_tokens = speed.step_tokens if "step_tokens" in speed.model_fields_set else None
     service, widest = (replica.service(context, count, tokens, step_tokens) for count in (slots, most))
     cached = service.with_prompt_cache() if traffic.demand.mean_shared else service  # vLLM's default
-    return Estimate(VLLM, replica.gpus, memory, cached, widest, slot_bytes, replica)
+    return Estimate(replica.gpus, memory, cached, widest, slot_bytes, replica)
 
 
 def of_a_variant(build: MeasuredBuild, offer: Offer, traffic: Traffic) -> list[Estimate] | Finding:
@@ -139,7 +137,7 @@ def _variant_estimate(build: MeasuredBuild, offer: Offer, traffic: Traffic, gpus
 
     memory, runtime = fit(), runtime_of(build.variant)
     slot_bytes = (fit(MOST_SLOTS).needed_bytes - fit(1).needed_bytes) / (MOST_SLOTS - 1)
-    nothing = Estimate(runtime.name, gpus, memory, gates.NOT_PROJECTED)
+    nothing = Estimate(gpus, memory, gates.NOT_PROJECTED)
     if memory.most_slots == 0:
         return nothing._replace(service=gates.FITS_NO_DEVICE)
     if not gpus and (scaled := _scaled_to(offer, build, memory.slots)):
@@ -159,7 +157,7 @@ def _variant_estimate(build: MeasuredBuild, offer: Offer, traffic: Traffic, gpus
         memory = fit(speed.slots or (most if most == MOST_SLOTS else max(int(_FILLED * most), 1)))
     more = np.nan_to_num((memory.available_bytes - memory.needed_bytes) // max(slot_bytes, 1))
     widest = service(int(np.clip(memory.slots + more, 1, _MOST_SEQUENCES)))
-    return Estimate(LLAMA_CPP, gpus, memory, service(memory.slots), widest, slot_bytes)
+    return Estimate(gpus, memory, service(memory.slots), widest, slot_bytes)
 
 
 def _scaled_to(offer: Offer, build: MeasuredBuild, slots: int) -> Service | None:

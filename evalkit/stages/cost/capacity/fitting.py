@@ -162,12 +162,9 @@ def _by_request_count(engine: StepEngine, steps: pd.DataFrame) -> StepEngine:
     return replace(engine, prefill_s=np.array([by_term.get(term, 0.0) for term in PREFILL_TERMS]))
 
 
-def one_stream(
-    context: ContextLimit, token_s: float, prompt_token_s: float, prompt_s: float = 0.0
-) -> StepEngine:
-    """An engine that serves one request at a time, at a fixed cost for each token and each prompt."""
-    costs = {"token": prompt_token_s, "prompt": prompt_s}
-    prefill_s = np.array([costs.get(term, 0.0) for term in PREFILL_TERMS])
+def one_stream(context: ContextLimit, token_s: float, prompt_token_s: float) -> StepEngine:
+    """An engine that serves one request at a time, at a fixed cost for each token."""
+    prefill_s = np.array([prompt_token_s if term == "token" else 0.0 for term in PREFILL_TERMS])
     return StepEngine(np.array([0.0, token_s]), 0.0, prefill_s, context)
 
 

@@ -12,6 +12,7 @@ from evalkit.stages.cost.capacity.sizing import misses
 from evalkit.stages.cost.chain.planning import Combination, Plan, chain_targets, cheapest_plan, combinations
 from evalkit.stages.cost.chain.simulation import FAST, LIKELY, SLOW, timed_s
 from evalkit.stages.cost.decision.caveats import caveats
+from evalkit.stages.cost.decision.gates import too_few_for
 from evalkit.stages.cost.decision.outcomes import Outcome, passing
 from evalkit.stages.cost.wording import services as say
 from evalkit.stages.cost.wording.decision import monthly_cost
@@ -19,7 +20,6 @@ from evalkit.study import Study
 from evalkit.study.services import calls_of
 
 Outcomes = Mapping[str, Sequence[Outcome]]
-_MISSED_BY_CHANCE = 0.05
 
 
 def _untimed(outcome: Outcome) -> bool:
@@ -40,11 +40,7 @@ def _doubt(study: Study, outcome: Outcome) -> Finding:
     if outcome.cold and outcome.cold.share and np.isnan(candidate.cold_start_s.value):
         return say.COLD_START_UNKNOWN
     timed = candidate.service.timed_requests if candidate.service else len(timed_s(outcome))
-    return (
-        say.TOO_FEW_TIMED
-        if (max(percent for _, percent in targets) / 100) ** timed > _MISSED_BY_CHANCE
-        else NOTHING
-    )
+    return say.TOO_FEW_TIMED if too_few_for(max(percent for _, percent in targets), timed) else NOTHING
 
 
 def _options(study: Study, outcomes: Sequence[Outcome], sure: bool) -> list[Outcome]:

@@ -128,10 +128,10 @@ def _vllm_benched(
     failed, done = sum(each.failed for each in results), sum(each.completed for each in results)
     if failed > study.slo.error_rate * (failed + done):
         return say.failed_in_bench(failed, failed + done)
-    service = fit_vllm_bench(results, candidate.context)
     theirs, ours = (PurePosixPath(name or "").name for name in (results[0].model_id, study.model))
     if shape and (why := _cannot_be_its_own(candidate.offer, theirs, shape)):
         return why
+    service = fit_vllm_bench(results, candidate.context)
     if theirs and ours and ours.lower() not in theirs.lower():
         return service._replace(notes=(estimates.benched_another_name(theirs, ours), *service.notes))
     return service
@@ -159,7 +159,7 @@ def _estimates(
     """None where its speed is known in another way, or its hardware is not."""
     offer, build = candidate.offer, candidate.build
     described = offer.has_gpu or offer.vcpus or offer.bandwidth_bytes_per_s
-    if candidate.measured_here or _has_a_speed(offer) or not described:
+    if candidate.measured_here or offer.has_a_speed or not described:
         return None
     if build:
         return of_a_variant(build, offer, traffic)
@@ -191,7 +191,7 @@ def _options(
 ) -> list[Candidate]:
     """One, or one for each split that could serve. `here` says that the build was measured on this very offer."""
     notes, study = list(filter(None, [price_note(offer)])), traffic.demand.study
-    if build and here and not build.variant.remote and build.service and _has_a_speed(offer):
+    if build and here and not build.variant.remote and build.service and offer.has_a_speed:
         offer = offer.model_copy(update={"capacity_rps": None, "llama_bench": None, "vllm_bench": None})
         notes.append(declared_speed_unused(offer.name))
     variant = build.variant.name if build else offer.variant
@@ -339,10 +339,6 @@ def pair_up(
                 unpriced = replace(unpriced, name=build.variant.name, offer=Offer(name=build.variant.name))
             found.append([unpriced])
     return found
-
-
-def _has_a_speed(offer: Offer) -> bool:
-    return bool(offer.capacity_rps or offer.llama_bench or offer.vllm_bench)
 
 
 def _is_hardware(offer: Offer) -> bool:

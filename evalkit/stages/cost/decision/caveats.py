@@ -10,7 +10,7 @@ from evalkit.core.stats import proportion_interval
 from evalkit.inputs.sizes import context_for
 from evalkit.stages.cost.capacity import sizing
 from evalkit.stages.cost.decision.confirmation import tried
-from evalkit.stages.cost.decision.gates import passed_limits
+from evalkit.stages.cost.decision.gates import passed_limits, too_few_for
 from evalkit.stages.cost.decision.outcomes import Outcome
 from evalkit.stages.cost.wording import caveats as say
 from evalkit.stages.cost.wording.gates import longer_than_timed
@@ -54,7 +54,7 @@ def _unseen_stalls(outcome: Outcome) -> Iterator[Finding]:
     if build and build.variant.remote and outcome.fleet and check and check.verdict == "pass":
         answered = build.answered
         percent = max(percent for _, percent in outcome.study.slo.targets_ms)
-        if answered and (percent / 100) ** answered > 0.05:
+        if answered and too_few_for(percent, answered):
             yield say.too_few_to_stall(answered, percent)
 
 

@@ -278,6 +278,11 @@ def _timed_latency(candidate: Candidate, targets: Percentiles, tests: list[LoadT
     return PASS
 
 
+def too_few_for(percent: int, requests: float) -> bool:
+    """Whether so few could all have missed a slow share that breaks a target at this percentile."""
+    return bool((percent / 100) ** requests > _MISSED_BY_CHANCE)
+
+
 def _simulated_latency(candidate: Candidate, traffic: Traffic, targets: Percentiles) -> Check:
     """Replicas can remove all queueing, so the question is whether an idle one is fast enough."""
     if not (service := candidate.service):
@@ -294,8 +299,8 @@ def _simulated_latency(candidate: Candidate, traffic: Traffic, targets: Percenti
         reason = say.idle_too_close(key, likely[key], targets[key], fast[key], slow[key])
         cure = BENCH_LIGHTER_LOADS if candidate.offer.vllm_bench else say.TIME_LONGER
         return Check("inconclusive", reason, say.RUN_THERE if estimated else cure, unmeasured=estimated)
-    for key in targets:  # so few could all have missed a slow share that breaks the target
-        if (key[1] / 100) ** service.timed_requests > _MISSED_BY_CHANCE:
+    for key in targets:
+        if too_few_for(key[1], service.timed_requests):
             return Check("inconclusive", say.too_few_timed(key), say.TIME_LONGER, unmeasured=True)
     return _unmeasured(say.ESTIMATED) if estimated else PASS
 

@@ -40,12 +40,10 @@ def _with_autoscaling(candidate: Candidate, traffic: Traffic) -> list[Candidate]
 def candidates_of(
     study: Study, offers: Offers, builds: list[MeasuredBuild], traffic: Traffic
 ) -> list[Candidate]:
+    def merit(option: Candidate) -> tuple[float, ...]:
+        return _merit(Outcome(study, _with_autoscaling(option, traffic)[0], traffic, pd.DataFrame(), None))
+
     chosen = []
     for options in pair_up(study, offers, builds, traffic):
-        outcomes = [
-            Outcome(study, _with_autoscaling(each, traffic)[0], traffic, pd.DataFrame(), None)
-            for each in options
-        ]
-        best = min(range(len(options)), key=lambda at: _merit(outcomes[at])) if len(options) > 1 else 0
-        chosen += _with_autoscaling(options[best], traffic)
+        chosen += _with_autoscaling(min(options, key=merit) if len(options) > 1 else options[0], traffic)
     return chosen

@@ -135,9 +135,7 @@ def _check(offer: Offer, given: dict[str, Any], study: Study, where: str) -> Non
             f"{where}: 'llama_bench' needs 'variant', the name of the GGUF variant that it timed."
         )
     _check_deployment(offer, study, where)
-    speed_is_known = (
-        offer.capacity_rps or offer.llama_bench or offer.vllm_bench or offer.name == study.machine.name
-    )
+    speed_is_known = offer.has_a_speed or offer.name == study.machine.name
     if "gpu" in given and not speed_is_known and not gpu_of(offer):
         raise InputError(
             f"{where}: unknown GPU '{offer.gpu}'. {suggest(str(offer.gpu), map(str.lower, GPUS))} "
